@@ -1,0 +1,1 @@
+"""Holon on NATS JetStream: subjects, the journal, stores, the client and the server."""

@@ -1,0 +1,1 @@
+"""Starts the bus, the workers and the gateway, and keeps them running."""

@@ -1,0 +1,1 @@
+"""The rules of Holon: agents, work, tasks, waits and prompts, with no I/O."""

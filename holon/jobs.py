@@ -1,0 +1,135 @@
+"""What an agent asks of its host.
+
+A job changes something, so it is stored and runs once. A read changes nothing and is not stored.
+In both, `root` is the directory that relative paths start from; none means the AgentHome.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from holon.records import Record
+
+RESULT_CHARS = 24_000
+"""The most that one tool result shows the model: 8,000 tokens at three bytes of UTF-8 each."""
+
+
+class RunCommand(Record):
+    """The job's id is the task's id."""
+
+    op: Literal["run_command"] = "run_command"
+    cmd: str
+    workdir: str | None = None
+    tty: bool = False
+    accepts_input: bool = False
+    yield_time_ms: int = 0
+    timeout_ms: int | None = None
+
+
+class SendInput(Record):
+    op: Literal["send_input"] = "send_input"
+    task_id: str
+    text: str
+    close: bool = False
+
+
+class StopCommand(Record):
+    op: Literal["stop_command"] = "stop_command"
+    task_id: str
+
+
+class WriteFile(Record):
+    op: Literal["write_file"] = "write_file"
+    path: str
+    content: str
+
+
+class EditFile(Record):
+    op: Literal["edit_file"] = "edit_file"
+    path: str
+    old: str
+    new: str
+    all: bool = False
+
+
+class ApplyPatch(Record):
+    op: Literal["apply_patch"] = "apply_patch"
+    patch: str
+
+
+class RetireHome(Record):
+    """Put a deleted agent's AgentHome out of the way of a later agent of the same name."""
+
+    op: Literal["retire_home"] = "retire_home"
+
+
+Action = RunCommand | SendInput | StopCommand | WriteFile | EditFile | ApplyPatch | RetireHome
+
+
+class Job(Record):
+    id: str
+    agent_id: str
+    root: str | None = None
+    action: Annotated[Action, Field(discriminator="op")]
+
+
+class ReadFile(Record):
+    op: Literal["read_file"] = "read_file"
+    path: str
+    offset: int = 1
+    """The first line to show, counted from 1."""
+    limit: int | None = None
+
+
+class ReadOutput(Record):
+    op: Literal["read_output"] = "read_output"
+    task_id: str
+    offset: int | None = None
+    """A byte position in everything that the command wrote. None means its latest output."""
+    limit: int = RESULT_CHARS - 1000
+    wait_ms: int = 0
+    """How long to wait for the command to end first."""
+
+
+class FindDirectory(Record):
+    op: Literal["find_directory"] = "find_directory"
+    path: str
+
+
+Query = ReadFile | ReadOutput | FindDirectory
+
+
+class Read(Record):
+    agent_id: str
+    root: str | None = None
+    query: Annotated[Query, Field(discriminator="op")]
+
+
+class Ending(Record):
+    """How a command ended. Death by signal N gives the exit status 128 + N, as in a shell."""
+
+    status: Literal["completed", "failed", "cancelled", "interrupted"]
+    exit_status: int | None = None
+    detail: str = ""
+    """What the exit status does not say: a time-out, a reboot, why it never started."""
+
+
+class Output(Record):
+    """A stretch of a command's stdout and stderr, merged."""
+
+    text: str = ""
+    offset: int = 0
+    next_offset: int = 0
+    total_bytes: int = 0
+    ending: Ending | None = None
+
+
+class Outcome(Record):
+    """The answer to a job or a read. `text` is for the model, and says how to mend a failure."""
+
+    ok: bool = True
+    text: str = ""
+    changed: tuple[str, ...] = ()
+    """The absolute paths of the files that were written or removed."""
+    output: Output | None = None
+    directory: str | None = None

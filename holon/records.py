@@ -1,0 +1,37 @@
+"""What every record shares: a frozen base, prefixed ids, and the error for a refused request."""
+
+import hashlib
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Record(BaseModel):
+    """An immutable value. Unknown fields are ignored, so adding one needs no new format."""
+
+    model_config = ConfigDict(frozen=True)
+
+    def but(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        if unknown := changes.keys() - type(self).model_fields.keys():
+            raise AttributeError(f"{type(self).__name__} has no field {min(unknown)}")
+        return self.model_copy(update=changes)
+
+
+def derive_id(prefix: str, *seed: object) -> str:
+    """An id that is the same whenever its seed is, so that a repeated step names the same thing."""
+    digest = hashlib.sha256("\0".join(map(str, seed)).encode(errors="replace"))
+    return f"{prefix}_{digest.hexdigest()[:16]}"
+
+
+Code = Literal["invalid", "not_found", "conflict", "forbidden", "too_large", "busy", "unavailable"]
+
+
+class HolonError(Exception):
+    """A request that cannot be met, in words for whoever made it: an operator or a model."""
+
+    def __init__(self, code: Code, error: str, hint: str = "") -> None:
+        super().__init__(f"{error} {hint}".strip())
+        self.code = code
+        self.error = error
+        self.hint = hint

@@ -1,0 +1,1 @@
+"""The processes that advance work: agent, host, router and timers."""

@@ -1,0 +1,1 @@
+"""The agent worker: takes agents' input, calls models and commits each step."""

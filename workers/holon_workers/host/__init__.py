@@ -1,0 +1,1 @@
+"""The host worker: commands and files on the machine where an agent lives."""
