@@ -1,0 +1,147 @@
+"""What config.json holds. It is published on the bus, so no field may hold a secret.
+
+A new section is a Record here and a field of `Settings`; `holon.setting_keys` finds it by itself.
+"""
+
+import re
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field
+
+from holon.records import Record
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+Transport = Literal["openai_chat_completions", "openai_responses", "anthropic_messages"]
+Family = Literal[
+    "work",
+    "commands",
+    "files",
+    "workspaces",
+    "agents",
+    "timers",
+    "memory",
+    "web",
+    "images",
+    "github",
+    "mcp",
+]
+
+_PROVIDER = r"[A-Za-z0-9][\w.-]*(@[\w.-]+)?"
+
+
+def _shaped(pattern: str, expected: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text.strip()):
+            raise ValueError(f"expected {expected}")
+        return text.strip()
+
+    return AfterValidator(check)
+
+
+def _base_url(text: str) -> str:
+    url = urlsplit(text.strip())
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+        raise ValueError("expected a URL such as https://llm.example.com/v1")
+    if "@" in url.netloc or url.query or url.fragment:
+        raise ValueError(
+            "a base URL may not hold a user, a password or a query, since settings are shared; "
+            "store keys with `holon config credentials set`"
+        )
+    return text.strip().rstrip("/")
+
+
+ModelName = Annotated[str, _shaped(_PROVIDER + r"/\S+", "provider/model, such as openai/gpt-5.5")]
+ProviderId = Annotated[str, _shaped(_PROVIDER, "a provider id such as my-proxy or openai@eu")]
+Variable = Annotated[str, _shaped(r"[A-Za-z_]\w*", "the name of an environment variable")]
+BaseUrl = Annotated[str, AfterValidator(_base_url)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Tokens = Annotated[int, Field(gt=0)]
+Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class ModelSettings(Record):
+    default: ModelName | None = Field(default=None, description="The model that agents use.")
+    fallbacks: tuple[ModelName, ...] = Field(
+        default=(), description="Models to try, in order, when the first gives no reply."
+    )
+    reasoning_effort: Effort | None = Field(
+        default=None,
+        description="How hard a reasoning model thinks. Unset: as the provider decides.",
+    )
+    first_chunk_timeout_seconds: Seconds = Field(
+        default=600, description="The wait for a reply to start. A model on a CPU may need minutes."
+    )
+    chunk_timeout_seconds: Seconds = Field(
+        default=300, description="The longest silence in the middle of a reply."
+    )
+    retries: int = Field(
+        default=3, ge=0, le=20, description="Further tries per model after a failure that may pass."
+    )
+    max_output_tokens: Tokens | None = Field(
+        default=None, description="The longest reply. Unset: the model's limit, up to 32,000."
+    )
+
+
+class CatalogEntry(Record):
+    context_window_tokens: Tokens | None = Field(default=None, description="The model's window.")
+    max_output_tokens: Tokens | None = Field(default=None, description="Its longest reply.")
+    sees_images: bool | None = Field(default=None, description="Whether it takes images.")
+    input_usd_per_million: Price | None = Field(default=None, description="Price of input tokens.")
+    output_usd_per_million: Price | None = Field(
+        default=None, description="Price of output tokens."
+    )
+    cache_read_usd_per_million: Price | None = Field(
+        default=None, description="Price of cached input. Unset: that of input."
+    )
+    cache_write_usd_per_million: Price | None = Field(
+        default=None, description="Price of writing to the cache. Unset: that of input."
+    )
+
+
+class ModelsSettings(Record):
+    catalog: dict[ModelName, CatalogEntry] = Field(
+        default={},
+        description="Limits and prices by provider/model, for models that Holon does not know.",
+    )
+
+
+class ProviderSettings(Record):
+    """Whatever is unset comes from the built-in provider of the same name, if there is one."""
+
+    transport: Transport | None = Field(default=None, description="The wire format.")
+    base_url: BaseUrl | None = Field(default=None, description="The address of the API.")
+    credential_source: Literal["none", "env", "credential_profile"] | None = Field(
+        default=None, description="Where the key is."
+    )
+    credential_kind: Literal["api_key", "bearer_token", "none"] | None = Field(
+        default=None, description="How the key is sent. Only anthropic_messages tells them apart."
+    )
+    credential_env: Variable | None = Field(
+        default=None, description="The variable that holds the key."
+    )
+    credential_profile: str | None = Field(
+        default=None, description="The profile that holds the key."
+    )
+
+
+class ToolSettings(Record):
+    families: tuple[Family, ...] | None = Field(
+        default=None, description="The tool families that models get. Unset: all."
+    )
+
+
+class BusSettings(Record):
+    server_binary: str | None = Field(
+        default=None, description="The nats-server to run. Unset: Holon finds or fetches one."
+    )
+
+
+class Settings(Record):
+    model: ModelSettings = ModelSettings()
+    models: ModelsSettings = ModelsSettings()
+    providers: dict[ProviderId, ProviderSettings] = Field(
+        default={}, description="Custom endpoints, and changes to built-in providers."
+    )
+    tools: ToolSettings = ToolSettings()
+    bus: BusSettings = BusSettings()
