@@ -1,0 +1,144 @@
+"""Find a nats-server that is new enough, or obtain one without root."""
+
+import fcntl
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from holon.records import HolonError
+from holon_bus.server import packages, release
+
+# Older servers let several fenced appends win on a cluster, and reject `sync_interval`.
+FLOOR = (2, 10, 27)
+FLOOR_TEXT = ".".join(map(str, FLOOR))
+
+# Debian installs it here, which is not on an ordinary user's PATH.
+SYSTEM_FOLDERS = ("/usr/sbin",)
+
+Say = Callable[[str], None]
+
+# Each takes an empty scratch folder and returns a binary, or raises HolonError with the reason.
+SUPPLIERS: Mapping[str, Callable[[Path], Path]] = {
+    "Debian's packages": packages.from_debian,
+    "Homebrew": packages.from_homebrew,
+    "the makers' release": release.download,
+}
+
+
+def _to_stderr(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def find_server(configured: str | None = None, say: Say = _to_stderr) -> Path:
+    """A usable nats-server, which is downloaded into the cache if the machine has none."""
+    if found := look_for_server(configured, say):
+        return found
+    cached = cached_server()
+    try:
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        with (cached.parent / "nats-server.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            # Whoever held the lock before us may have done the work.
+            if _objection(cached):
+                _obtain(cached, say)
+    except OSError as error:
+        raise HolonError(
+            "unavailable",
+            f"Cannot keep nats-server in {cached.parent}: {error.strerror}.",
+            "Set XDG_CACHE_HOME to a folder that you can write to.",
+        ) from error
+    return cached
+
+
+def look_for_server(configured: str | None = None, say: Say = _to_stderr) -> Path | None:
+    """A usable nats-server that is already here. Downloads nothing and writes nothing.
+
+    A configured one that is unusable is an error: running another would hide the mistake.
+    """
+    if configured:
+        path = Path(shutil.which(configured) or os.path.expanduser(configured)).absolute()
+        if objection := _objection(path):
+            raise HolonError(
+                "invalid",
+                f"bus.server_binary names {path}, but {objection}.",
+                "Correct it, or run `holon config unset bus.server_binary`.",
+            )
+        return path
+    for path in _candidates():
+        if not (objection := _objection(path)):
+            return path
+        say(f"Passing over {path}: {objection}.")
+    return None
+
+
+def cached_server() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute()
+    return cache / "holon" / "nats-server"
+
+
+def server_version(path: Path) -> tuple[int, ...] | None:
+    """The version that a binary reports, or None if it does not run as a nats-server."""
+    try:
+        done = subprocess.run(
+            [path, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=20
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    match = re.search(rb"nats-server\D*(\d+)\.(\d+)\.(\d+)", done.stdout)
+    return tuple(map(int, match.groups())) if match else None
+
+
+def _candidates() -> Iterator[Path]:
+    seen = set()
+    for folder in (*os.get_exec_path(), *SYSTEM_FOLDERS, cached_server().parent):
+        path = Path(folder, "nats-server")
+        # A relative PATH entry would run whatever the current repository holds.
+        if path.is_absolute() and os.path.isfile(path) and path.resolve() not in seen:
+            seen.add(path.resolve())
+            yield path
+
+
+def _objection(path: Path) -> str | None:
+    if not os.path.exists(path):
+        return "there is no such file"
+    version = server_version(path)
+    if version is None:
+        return "it does not run as a nats-server on this machine"
+    if version < FLOOR:
+        return (
+            f"it is version {'.'.join(map(str, version))}, "
+            f"and Holon needs {FLOOR_TEXT} or later to keep its writes safe"
+        )
+    return None
+
+
+def _obtain(cached: Path, say: Say) -> None:
+    say(f"Obtaining nats-server, once, for {cached.parent} ...")
+    tried = [f"PATH and {', '.join(SYSTEM_FOLDERS)}: none that is new enough."]
+    scratch = cached.with_name("nats-server.partial")
+    for name, supply in SUPPLIERS.items():
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        try:
+            path = supply(scratch)
+            if objection := _objection(path):
+                raise HolonError("unavailable", f"{objection}.")
+            path.replace(cached)
+        except HolonError as error:
+            tried.append(f"{name}: {error}")
+        else:
+            say(f"Took nats-server from {name}.")
+            return
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+    raise HolonError(
+        "unavailable",
+        f"Holon needs nats-server {FLOOR_TEXT} or later, and could not get it. Tried:\n"
+        + "".join(f"  - {line}\n" for line in tried),
+        "Install it on PATH, or name it with `holon config set bus.server_binary PATH`, "
+        "or set HOLON_BUS_URL to a server that is already running.",
+    )

@@ -1,0 +1,57 @@
+"""nats-server from its makers' release, checked against a pinned SHA-256."""
+
+import hashlib
+import http.client
+import platform
+import shutil
+import tarfile
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+from holon.records import HolonError
+
+VERSION = "v2.14.5"
+RELEASES = "https://github.com/nats-io/nats-server/releases/download"
+
+# From the makers' nats-docker repository.
+SHA256 = {
+    "linux-amd64": "5e3b603d47c447bda1f77f9ac16dbf91c90aac4ff3681f8fbbc7201e4ed99355",
+    "linux-arm64": "673a98d3faa79dde3f9ebf16d6dfac36a5f694e7ad2015e4954dd7939c85cd4c",
+}
+
+
+def this_platform() -> str:
+    machine = platform.machine()
+    architecture = {"x86_64": "amd64", "aarch64": "arm64"}.get(machine, machine)
+    return f"{platform.system().lower()}-{architecture}"
+
+
+def download(scratch: Path) -> Path:
+    target = this_platform()
+    if target not in SHA256:
+        raise HolonError("unavailable", f"Holon has no checksum for a {target} build.")
+    name = f"nats-server-{VERSION}-{target}"
+    archive = scratch / f"{name}.tar.gz"
+    _fetch(f"{RELEASES}/{VERSION}/{archive.name}", archive)
+    if hashlib.sha256(archive.read_bytes()).hexdigest() != SHA256[target]:
+        raise HolonError("unavailable", f"{archive.name} does not match its pinned SHA-256.")
+    with tarfile.open(archive) as tar:
+        packed = next((entry for entry in tar if Path(entry.name).name == "nats-server"), None)
+        content = packed and tar.extractfile(packed)
+        if not content:
+            raise HolonError("unavailable", f"{archive.name} holds no nats-server.")
+        binary = scratch / "nats-server"
+        binary.write_bytes(content.read())
+    binary.chmod(0o755)
+    return binary
+
+
+def _fetch(url: str, destination: Path) -> None:
+    try:
+        with urllib.request.urlopen(url, timeout=30) as reply, destination.open("wb") as file:
+            shutil.copyfileobj(reply, file)
+    except (OSError, http.client.HTTPException) as error:
+        if isinstance(error, urllib.error.HTTPError):
+            error.close()
+        raise HolonError("unavailable", f"cannot download {url}: {error}.") from error
