@@ -38,7 +38,7 @@ def main(dev: bool) -> None:
         elif stamp.get("digest") == digest and (stamp.get("dev") or not dev):
             return
         dev = dev or bool(stamp.get("dev"))
-        print(f"Installing Holon's dependencies into {VENV} ...", file=sys.stderr)
+        print(f"Installing Holon into {VENV}. This can take a minute ...", file=sys.stderr)
         STAMP.write_text(json.dumps({"root": str(ROOT), "dev": dev}))
         install(dev)
         STAMP.write_text(json.dumps({"root": str(ROOT), "dev": dev, "digest": digest}))
@@ -59,12 +59,12 @@ def venv_works() -> bool:
 
 def install(dev: bool) -> None:
     # As constraints, the one lock serves both with and without the development tools.
-    wanted = ["--quiet", "--constraint", LOCK.name, "--editable", ".[dev]" if dev else "."]
+    wanted = ["--constraint", LOCK.name, "--editable", ".[dev]" if dev else "."]
     uv = shutil.which("uv")
-    if uv and run(uv, "pip", "install", "--python", PYTHON, *wanted):
+    if uv and run(uv, "pip", "install", "-q", "--python", PYTHON, *wanted):
         return
     # After a failure of uv too, since only pip reads a mirror from pip's configuration.
-    if not run(*find_pip(), "install", "--disable-pip-version-check", *wanted):
+    if not run(*find_pip(), "install", "-qq", "--disable-pip-version-check", *wanted):
         sys.exit("The install failed for the reason above. Mend that, then run this again.")
 
 
