@@ -29,11 +29,11 @@ SUPPLIERS: Mapping[str, Callable[[Path], Path]] = {
 }
 
 
-def _to_stderr(text: str) -> None:
+def to_stderr(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def find_server(configured: str | None = None, say: Say = _to_stderr) -> Path:
+def find_server(configured: str | None = None, say: Say = to_stderr) -> Path:
     """A usable nats-server, which is downloaded into the cache if the machine has none."""
     if found := look_for_server(configured, say):
         return found
@@ -54,7 +54,7 @@ def find_server(configured: str | None = None, say: Say = _to_stderr) -> Path:
     return cached
 
 
-def look_for_server(configured: str | None = None, say: Say = _to_stderr) -> Path | None:
+def look_for_server(configured: str | None = None, say: Say = to_stderr) -> Path | None:
     """A usable nats-server that is already here. Downloads nothing and writes nothing.
 
     A configured one that is unusable is an error: running another would hide the mistake.
@@ -94,7 +94,7 @@ def server_version(path: Path) -> tuple[int, ...] | None:
 
 def _candidates() -> Iterator[Path]:
     seen = set()
-    for folder in (*os.get_exec_path(), *SYSTEM_FOLDERS, cached_server().parent):
+    for folder in (*os.get_exec_path(), *SYSTEM_FOLDERS, str(cached_server().parent)):
         path = Path(folder, "nats-server")
         # A relative PATH entry would run whatever the current repository holds.
         if path.is_absolute() and os.path.isfile(path) and path.resolve() not in seen:
