@@ -1,0 +1,193 @@
+"""`holon daemon ...`, `holon serve` and `holon worker`.
+
+Each command imports what it needs when it runs, so that `holon --help` stays quick.
+"""
+
+import contextlib
+import json
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from holon_bus.home import Home
+
+if TYPE_CHECKING:
+    from holon_gateways.daemon.control import Status
+
+daemon_app = typer.Typer(help="Run Holon in the background.", no_args_is_help=True)
+
+
+class Access(StrEnum):
+    local = "local"
+    lan = "lan"
+
+
+class Role(StrEnum):
+    agent = "agent"
+    host = "host"
+    router = "router"
+    gateway = "gateway"
+
+
+HostFlag = Annotated[
+    str | None,
+    typer.Option(help="The address to listen on. Default: 127.0.0.1, or all with --access lan."),
+]
+PortFlag = Annotated[
+    int | None, typer.Option(min=0, max=65_535, help="Default: 7878. 0 takes a free port.")
+]
+AccessFlag = Annotated[
+    Access | None, typer.Option(help="Whether other machines may connect. Default: local.")
+]
+TokenFlag = Annotated[
+    str | None, typer.Option(help="The API's token. Default: the file `token` in the home.")
+]
+TokenFileFlag = Annotated[
+    Path | None, typer.Option(exists=True, dir_okay=False, help="Read the token from this file.")
+]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
+
+
+@daemon_app.command()
+def start(
+    host: HostFlag = None,
+    port: PortFlag = None,
+    access: AccessFlag = None,
+    token: TokenFlag = None,
+    token_file: TokenFileFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Start the daemon, and return once its API answers."""
+    from holon_gateways.daemon import control
+    from holon_gateways.daemon.options import Options
+
+    given = _given(host, port, access, token, token_file)
+    if given and control.status(Home.from_env()).running:
+        typer.echo("A running daemon keeps its flags. `holon daemon restart` sets them.", err=True)
+    _show(control.start(Home.from_env(), Options(**given)), as_json)
+
+
+@daemon_app.command()
+def stop(as_json: JsonFlag = False) -> None:
+    """Stop the daemon. Commands that agents started keep running."""
+    from holon_gateways.daemon import control
+
+    was_running = control.stop(Home.from_env())
+    if as_json:
+        _show(control.status(Home.from_env()), as_json)
+    else:
+        typer.echo("Holon has stopped." if was_running else "Holon was not running.")
+
+
+@daemon_app.command()
+def restart(
+    host: HostFlag = None,
+    port: PortFlag = None,
+    access: AccessFlag = None,
+    token: TokenFlag = None,
+    token_file: TokenFileFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Stop the daemon and start it again. It keeps the flags that you do not give anew."""
+    from holon_gateways.daemon import control
+
+    _show(control.restart(Home.from_env(), _given(host, port, access, token, token_file)), as_json)
+
+
+@daemon_app.command()
+def status(as_json: JsonFlag = False) -> None:
+    """Show whether the daemon is running, where, and its processes."""
+    from holon_gateways.daemon import control
+
+    _show(control.status(Home.from_env()), as_json)
+
+
+@daemon_app.command()
+def logs(
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on with new lines.")] = False,
+    lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="How far back.")] = 100,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show the end of the daemon's log."""
+    from holon_gateways.daemon.log import read_log
+
+    if as_json and follow:
+        raise typer.BadParameter("--json prints one value, so it cannot go with --follow.")
+    log = read_log(Home.from_env(), lines, follow=follow)
+    if as_json:
+        typer.echo(json.dumps(list(log)))
+        return
+    with contextlib.suppress(KeyboardInterrupt):
+        for line in log:
+            typer.echo(line)
+
+
+def serve(
+    host: HostFlag = None,
+    port: PortFlag = None,
+    access: AccessFlag = None,
+    token: TokenFlag = None,
+    token_file: TokenFileFlag = None,
+) -> None:
+    """Run the daemon in the foreground, until Ctrl-C."""
+    from holon_gateways.daemon import control
+    from holon_gateways.daemon.options import Options
+
+    control.serve(Home.from_env(), Options(**_given(host, port, access, token, token_file)))
+
+
+def worker(
+    role: Annotated[Role, typer.Option(help="What this process does.")],
+    host_name: Annotated[str | None, typer.Option(help="This machine's name as a host.")] = None,
+    host: HostFlag = None,
+    port: PortFlag = None,
+    access: AccessFlag = None,
+    token: TokenFlag = None,
+    token_file: TokenFileFlag = None,
+) -> None:
+    """Run one role in the foreground, on the bus at HOLON_BUS_URL or else this home's own."""
+    from holon_bus.server.embedded import bus_url
+    from holon_gateways.daemon.children import role_spec
+    from holon_gateways.daemon.options import Options
+
+    given = _given(host, port, access, token, token_file)
+    options = Options(**given)
+    if role is Role.gateway:
+        options = options.completed().on_free_port()
+    elif given:
+        raise typer.BadParameter("--host, --port, --access and the token are for --role gateway.")
+    home = Home.from_env()
+    spec = role_spec(home, role.value, bus_url(home), options, host_name=host_name)
+    os.chdir(home.folder())
+    os.execve(spec.command[0], list(spec.command), spec.environment)
+
+
+def _given(
+    host: str | None,
+    port: int | None,
+    access: Access | None,
+    token: str | None,
+    token_file: Path | None,
+) -> dict[str, Any]:
+    """The options that the user named."""
+    if token_file is not None:
+        if token is not None:
+            raise typer.BadParameter("Give --token or --token-file, not both.")
+        token = token_file.read_text(encoding="utf-8-sig", errors="replace").strip()
+    flags = {"host": host, "port": port, "access": access and access.value, "token": token}
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _show(current: "Status", as_json: bool) -> None:
+    if as_json:
+        typer.echo(current.model_dump_json())
+    elif not current.running:
+        typer.echo("Holon is not running. Start it with `holon daemon start`.")
+    else:
+        typer.echo(f"Holon is running at {current.url}, on the bus {current.bus_url}")
+        pids = {process.role: process.pid for process in current.processes}
+        for role in dict.fromkeys([*pids, *(role.value for role in Role)]):
+            typer.echo(f"  {role:<11}{pids.get(role, 'down: see `holon daemon logs`')}")

@@ -1,0 +1,93 @@
+"""One supervised process: starting it, copying its output to the log, and when to restart it."""
+
+import signal
+import subprocess
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+from holon.records import HolonError
+from holon_gateways.daemon.children import ChildSpec
+from holon_gateways.daemon.log import Log
+from holon_gateways.daemon.roster import Member
+
+STEADY_SECONDS = 5.0
+LONGEST_LINE = 64 * 1024
+
+
+def restart_delay(short_lives: int) -> float:
+    """None at first, since work waits meanwhile; then enough that a crash loop costs little."""
+    return 0.0 if short_lives <= 3 else min(0.25 * 2.0 ** min(short_lives - 3, 10), 15.0)
+
+
+class Child:
+    def __init__(self, spec: ChildSpec, log: Log, on_exit: Callable[[], None]) -> None:
+        self.spec = spec
+        self.member: Member | None = None
+        self.due = 0.0
+        self._log = log
+        self._on_exit = on_exit
+        self._process: subprocess.Popen[bytes] | None = None
+        self._copier: threading.Thread | None = None
+        self._last_lines: deque[str] = deque(maxlen=15)
+        self._began = 0.0
+        self._short_lives = 0
+
+    def start(self, cwd: Path, group: int) -> None:
+        self._began = time.monotonic()
+        self._last_lines.clear()
+        try:
+            process = subprocess.Popen(
+                self.spec.command,
+                env=self.spec.environment,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                process_group=group,
+            )
+        except OSError as error:
+            self._plan_restart()
+            raise HolonError("unavailable", f"Cannot start {self.spec.role}: {error}.") from error
+        self._process = process
+        self.member = Member.of(self.spec.role, process.pid)
+        self._copier = threading.Thread(target=self._copy, args=(process.stdout,), daemon=True)
+        self._copier.start()
+        threading.Thread(target=self._await_exit, args=(process,), daemon=True).start()
+
+    def collect(self) -> int | None:
+        """The exit status, once, after the process has ended. Negative is a signal."""
+        if self._process is None or (status := self._process.returncode) is None:
+            return None
+        if self._copier:
+            # Not for long: something that it started may be holding the pipe open.
+            self._copier.join(0.2)
+        self._process = self.member = None
+        self._plan_restart()
+        return status
+
+    def send(self, how: signal.Signals) -> None:
+        if self._process:
+            self._process.send_signal(how)
+
+    def last_output(self) -> str:
+        return "".join(f"  {line}\n" for line in self._last_lines.copy())
+
+    def _plan_restart(self) -> None:
+        now = time.monotonic()
+        self._short_lives = self._short_lives + 1 if now - self._began < STEADY_SECONDS else 0
+        self.due = now + restart_delay(self._short_lives)
+
+    def _copy(self, output: IO[bytes]) -> None:
+        with output:
+            while raw := output.readline(LONGEST_LINE):
+                line = raw.decode(errors="replace").rstrip()
+                self._last_lines.append(line)
+                self._log.write(self.spec.role, line)
+
+    def _await_exit(self, process: subprocess.Popen[bytes]) -> None:
+        process.wait()
+        self._on_exit()

@@ -1,0 +1,167 @@
+"""Start, stop and look at the daemon of a home."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+
+from holon.records import HolonError, Record
+from holon_bus.home import Home
+from holon_bus.server.binary import Say, to_stderr
+from holon_gateways.daemon import detached
+from holon_gateways.daemon.children import ROLE_COMMAND
+from holon_gateways.daemon.endpoint import is_locked, local_endpoint
+from holon_gateways.daemon.health import is_healthy
+from holon_gateways.daemon.launch import Launch, plan_launch
+from holon_gateways.daemon.log import Log
+from holon_gateways.daemon.options import Options
+from holon_gateways.daemon.roster import HomeTakenError, Roster, read_roster, take_home
+from holon_gateways.daemon.supervisor import DRAIN_SECONDS, START_SECONDS, supervise
+
+
+class Process(Record):
+    role: str
+    pid: int
+
+
+class Status(Record):
+    running: bool
+    url: str | None = None
+    # Without credentials.
+    bus_url: str | None = None
+    # Those alive now: one that waits to be restarted is absent.
+    processes: tuple[Process, ...] = ()
+
+
+def status(home: Home) -> Status:
+    roster = _live_roster(home)
+    if roster is None:
+        return Status(running=False)
+    members = (roster.supervisor, *roster.children)
+    return Status(
+        running=True,
+        url=roster.options.url,
+        bus_url=roster.bus_url,
+        processes=tuple(Process(role=m.role, pid=m.pid) for m in members if m.is_alive()),
+    )
+
+
+def start(
+    home: Home,
+    options: Options | None = None,
+    say: Say = to_stderr,
+    *,
+    role_command: Sequence[str] = ROLE_COMMAND,
+) -> Status:
+    """Return once the API answers. A daemon that is already running is left as it is."""
+    deadline = time.monotonic() + START_SECONDS
+    with _file_errors(home):
+        while time.monotonic() < deadline:
+            # While the lock is held, a daemon is running, starting or stopping: wait to see which.
+            if not is_locked(home):
+                if _spawn(home, plan_launch(home, options or Options(), say, role_command)):
+                    return status(home)
+            elif (endpoint := local_endpoint(home)) and is_healthy(endpoint[0]):
+                say(f"Holon is already running at {endpoint[0]}.")
+                return status(home)
+            time.sleep(0.05)
+    raise HolonError(
+        "unavailable",
+        f"A daemon is running on {home.path}, but its API does not answer.",
+        "See `holon daemon logs`, or run `holon daemon restart`.",
+    )
+
+
+def stop(home: Home) -> bool:
+    """Return once its processes have ended, with whether it was running. Commands run on."""
+    with _file_errors(home):
+        roster = _live_roster(home)
+        if roster:
+            roster.supervisor.send(signal.SIGTERM)
+            roster.supervisor.send(signal.SIGCONT)
+            if not roster.supervisor.ends_within(2 * DRAIN_SECONDS + 5):
+                roster.supervisor.send(signal.SIGKILL)
+                roster.supervisor.ends_within(10)
+        if read_roster(home):
+            # Taking the home clears what a killed supervisor left. If a new one has it, it did.
+            with contextlib.suppress(HomeTakenError), take_home(home):
+                pass
+    return roster is not None
+
+
+def restart(
+    home: Home,
+    changes: Mapping[str, object] | None = None,
+    say: Say = to_stderr,
+    *,
+    role_command: Sequence[str] = ROLE_COMMAND,
+) -> Status:
+    """Start again with the running daemon's options, but for `changes`."""
+    roster = _live_roster(home)
+    options = (roster.options if roster else Options()).but(**(changes or {}))
+    # A mistake that can be seen beforehand must not cost the user a running daemon.
+    with _file_errors(home):
+        plan_launch(home, options, lambda _: None, role_command)
+    if roster and options.port != roster.options.port:
+        options.on_free_port()
+    stop(home)
+    return start(home, options, say, role_command=role_command)
+
+
+def serve(home: Home, options: Options, say: Say = to_stderr) -> None:
+    """Be the daemon, in the foreground, with the log on stderr too."""
+    with _file_errors(home):
+        launch = plan_launch(home, options, say)
+        supervise(home, launch, Log(home, echo=True), on_ready=lambda: None)
+
+
+def _live_roster(home: Home) -> Roster | None:
+    # A new supervisor writes its roster a moment after it takes the lock.
+    deadline = time.monotonic() + 15
+    while is_locked(home):
+        roster = read_roster(home)
+        if roster and roster.supervisor.is_alive():
+            return roster
+        if time.monotonic() > deadline:
+            raise HolonError(
+                "conflict",
+                f"{home.path} is in use by a daemon that cannot be seen from here.",
+                "If it runs in a container or as another user, ask or stop it there.",
+            )
+        time.sleep(0.02)
+    return None
+
+
+def _spawn(home: Home, launch: Launch) -> bool:
+    """Start a supervisor and wait until it is ready. False if another got there first."""
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", detached.__name__],
+        # The token goes through a pipe, since any user can read a command line.
+        input=launch.model_dump_json().encode(),
+        capture_output=True,
+        cwd=home.folder(),
+        env=os.environ | {"HOLON_HOME": str(home.path.absolute())},
+        start_new_session=True,
+    )
+    if not done.stdout:
+        complaint = done.stderr.decode(errors="replace")[-2000:]
+        raise HolonError("unavailable", "The supervisor ended during start-up.", complaint)
+    outcome = detached.Outcome.model_validate_json(done.stdout)
+    if outcome.failure:
+        raise HolonError(*outcome.failure)
+    return not outcome.home_taken
+
+
+@contextlib.contextmanager
+def _file_errors(home: Home) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HolonError(
+            "unavailable",
+            f"Cannot use {home.path}: {error}.",
+            "HOLON_HOME must be a folder that you can write to.",
+        ) from error

@@ -1,0 +1,27 @@
+"""Everything that can be checked before a daemon starts, done where the user sees the answer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from holon.records import Record
+from holon_bus.config_files import load_settings
+from holon_bus.home import Home
+from holon_bus.server.binary import Say, find_server
+from holon_gateways.daemon.children import ROLE_COMMAND
+from holon_gateways.daemon.options import Options
+
+
+class Launch(Record):
+    options: Options
+    # None with an outside bus.
+    server_binary: Path | None
+    role_command: tuple[str, ...]
+
+
+def plan_launch(
+    home: Home, options: Options, say: Say, role_command: Sequence[str] = ROLE_COMMAND
+) -> Launch:
+    options = options.completed()
+    settings = load_settings(home)
+    binary = None if options.outside_bus else find_server(settings.bus.server_binary, say)
+    return Launch(options=options, server_binary=binary, role_command=tuple(role_command))

@@ -1,0 +1,85 @@
+"""What a daemon is started with."""
+
+import ipaddress
+import os
+import re
+from typing import Literal, Self
+
+from pydantic import Field
+
+from holon.records import HolonError, Record
+from holon_bus.server.ports import free_port, is_free
+
+LOOPBACK = "127.0.0.1"
+WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
+
+
+class Options(Record):
+    # None is loopback, or with `lan` access every address.
+    host: str | None = None
+    # 0 is any free port.
+    port: int = 7878
+    access: Literal["local", "lan"] = "local"
+    # None is HOLON_CONTROL_TOKEN, else the home's own token.
+    token: str | None = Field(None, repr=False)
+    # None is HOLON_BUS_URL, else the embedded bus.
+    outside_bus: str | None = Field(None, repr=False)
+
+    @property
+    def listen_host(self) -> str:
+        return self.host or ("0.0.0.0" if self.access == "lan" else LOOPBACK)
+
+    @property
+    def url(self) -> str:
+        """Where a client on this machine reaches the gateway."""
+        host = WILDCARDS.get(self.listen_host, self.listen_host)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+    def completed(self) -> Self:
+        """With the gaps filled from the environment. Refuses what could not be served."""
+        if self.access == "local" and not _is_loopback(self.listen_host):
+            raise HolonError(
+                "invalid",
+                f"{self.listen_host} is not a loopback address, and access is local.",
+                "Add `--access lan` to let other machines in.",
+            )
+        if not 0 <= self.port <= 65_535:
+            raise HolonError("invalid", f"{self.port} is not a port.", "Use 0 to 65535.")
+        token = self.token
+        if token is None:
+            token = os.environ.get("HOLON_CONTROL_TOKEN") or None
+        if token is not None and not re.fullmatch(r"[!-~]+", token):
+            raise HolonError(
+                "invalid",
+                "The token is empty, or cannot be sent in an HTTP header.",
+                "Use ASCII letters, digits and punctuation, with no spaces.",
+            )
+        outside_bus = self.outside_bus or os.environ.get("HOLON_BUS_URL") or None
+        return self.but(token=token, outside_bus=outside_bus)
+
+    def on_free_port(self) -> Self:
+        """With a real port, which nothing else is using."""
+        host = self.listen_host
+        try:
+            if self.port == 0:
+                return self.but(port=free_port(host))
+            if is_free(host, self.port):
+                return self
+        except (OSError, TypeError) as error:
+            raise HolonError(
+                "invalid",
+                f"Cannot listen on {host}, port {self.port}: {error}.",
+                "Check --host and --port.",
+            ) from error
+        raise HolonError(
+            "conflict",
+            f"Port {self.port} on {host} is in use.",
+            "Stop what is using it, or choose another with --port (0 takes a free one).",
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,168 @@
+"""Run the bus and the roles of one home, and keep them running until told to stop."""
+
+import contextlib
+import os
+import queue
+import signal
+import time
+from collections.abc import Callable, Sequence
+
+from holon.records import HolonError
+from holon_bus.home import Home
+from holon_bus.server.embedded import prepare_server, without_credentials
+from holon_gateways.daemon.child import Child
+from holon_gateways.daemon.children import ROLES, ChildSpec, role_spec
+from holon_gateways.daemon.endpoint import announce, withdraw
+from holon_gateways.daemon.health import is_healthy
+from holon_gateways.daemon.launch import Launch
+from holon_gateways.daemon.log import Log
+from holon_gateways.daemon.roster import Member, Roster, remove_roster, take_home, write_roster
+from holon_gateways.daemon.tether import Tether
+
+START_SECONDS = 60.0
+DRAIN_SECONDS = 20.0
+
+
+def supervise(home: Home, launch: Launch, log: Log, on_ready: Callable[[], None]) -> None:
+    """Returns after SIGTERM, SIGINT or SIGHUP. However it ends, no child is left running."""
+    with take_home(home):
+        Supervisor(home, launch, log).run(on_ready)
+
+
+class Supervisor:
+    def __init__(self, home: Home, launch: Launch, log: Log) -> None:
+        self._home = home
+        self._log = log
+        self._options = launch.options.on_free_port()
+        self._server = prepare_server(home, launch.server_binary) if launch.server_binary else None
+        self._bus_url = self._server.url if self._server else str(self._options.outside_bus)
+        self._role_specs = [
+            role_spec(home, role, self._bus_url, self._options, role_command=launch.role_command)
+            for role in ROLES
+        ]
+        self._bus: list[Child] = []
+        self._roles: list[Child] = []
+        self._tether = Tether()
+        self._stopping = False
+        # Of the ways to wake a thread, only this one is safe in a signal handler.
+        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def run(self, on_ready: Callable[[], None]) -> None:
+        signal.signal(signal.SIGTERM, self._ask_to_stop)
+        signal.signal(signal.SIGINT, self._ask_to_stop)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+            signal.signal(signal.SIGHUP, self._ask_to_stop)
+        try:
+            self._start_up()
+            announce(self._home, self._options.url, self._options.token)
+            self._note(f"Ready at {self._options.url}")
+            on_ready()
+            while not self._stopping:
+                self._restart_the_dead()
+                self._sleep_until_due()
+        finally:
+            self._shut_down()
+
+    def _start_up(self) -> None:
+        self._record()
+        if self._server:
+            self._bus.append(self._child(ChildSpec("bus", self._server.command, os.environ)))
+            self._bring_up(self._bus, self._server.answers)
+        self._roles += map(self._child, self._role_specs)
+        self._bring_up(self._roles, lambda: is_healthy(self._options.url))
+
+    def _bring_up(self, children: Sequence[Child], is_ready: Callable[[], bool]) -> None:
+        """Start some children and wait for the last of them. Until then any death is fatal."""
+        for child in children:
+            self._start(child)
+        deadline = time.monotonic() + START_SECONDS
+        while True:
+            ready = is_ready()
+            for child in self._bus + self._roles:
+                if (status := child.collect()) is not None:
+                    raise _failure(child, f"{_ending(status)} during start-up")
+            if self._stopping:
+                raise HolonError("unavailable", "Holon was stopped before it was ready.")
+            if ready:
+                return
+            if time.monotonic() > deadline:
+                bus = without_credentials(self._bus_url)
+                raise _failure(children[-1], f"was not ready in {START_SECONDS:g} s (bus: {bus})")
+            self._sleep(0.02)
+
+    def _restart_the_dead(self) -> None:
+        for child in self._bus + self._roles:
+            if (status := child.collect()) is not None:
+                delay = max(0.0, child.due - time.monotonic())
+                self._note(f"{child.spec.role} {_ending(status)}; restarting in {delay:.1f} s")
+            if child.member is None and child.due <= time.monotonic():
+                try:
+                    self._start(child)
+                except (HolonError, OSError) as error:
+                    # A full disk or process table passes. Giving up would outlast it.
+                    self._note(str(error))
+
+    def _sleep_until_due(self) -> None:
+        dues = [child.due for child in self._bus + self._roles if child.member is None]
+        self._sleep(max(0.05, min(dues) - time.monotonic()) if dues else 1.0)
+
+    def _shut_down(self) -> None:
+        withdraw(self._home)
+        # The roles need the bus to finish what they are doing.
+        self._stop(self._roles)
+        self._stop(self._bus)
+        self._tether.cut()
+        remove_roster(self._home)
+        self._note("Stopped")
+
+    def _stop(self, children: Sequence[Child]) -> None:
+        for child in children:
+            child.send(signal.SIGTERM)
+            child.send(signal.SIGCONT)
+        deadline = time.monotonic() + DRAIN_SECONDS
+        for child in children:
+            while child.member and child.collect() is None:
+                if time.monotonic() > deadline:
+                    self._note(f"{child.spec.role} did not stop in time; killing it")
+                    child.send(signal.SIGKILL)
+                self._sleep(0.5)
+
+    def _child(self, spec: ChildSpec) -> Child:
+        return Child(spec, self._log, on_exit=lambda: self._wakes.put(None))
+
+    def _start(self, child: Child) -> None:
+        child.start(self._home.path, self._tether.group())
+        self._record()
+
+    def _record(self) -> None:
+        roster = Roster(
+            options=self._options,
+            bus_url=without_credentials(self._bus_url),
+            supervisor=Member.of("supervisor", os.getpid()),
+            children=tuple(child.member for child in self._bus + self._roles if child.member),
+        )
+        write_roster(self._home, roster)
+
+    def _ask_to_stop(self, *_: object) -> None:
+        self._stopping = True
+        self._wakes.put(None)
+
+    def _sleep(self, seconds: float) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._wakes.get(timeout=seconds)
+
+    def _note(self, text: str) -> None:
+        self._log.write("supervisor", text)
+
+
+def _ending(status: int) -> str:
+    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
+def _failure(child: Child, what: str) -> HolonError:
+    output = child.last_output()
+    return HolonError(
+        "unavailable",
+        f"The {child.spec.role} process {what}." + (f" It last wrote:\n{output}" if output else ""),
+        "`holon daemon logs` shows more.",
+    )
