@@ -54,7 +54,7 @@ class Reply(Record):
     text: str = ""
     calls: tuple[Call, ...] = ()
     native: str = ""
-    """The provider's own message as JSON, reasoning included, resent to the same model."""
+    """The rest of the provider's own message as JSON, such as reasoning, for the same model."""
     cut_short: bool = False
     """The model reached its output limit."""
     usage: Usage = Usage()
@@ -74,6 +74,15 @@ class Prompt(Record):
     system: str
     entries: tuple[Entry, ...]
     tools: tuple[ToolSpec, ...] = ()
+
+
+class ModelInfo(Record):
+    """What a model can take. The defaults stand for one that nothing is known about."""
+
+    window_tokens: int = 128_000
+    max_output_tokens: int = 8_192
+    """The room to leave in the window for a reply."""
+    sees_images: bool = False
 
 
 class Failure(Record):

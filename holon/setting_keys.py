@@ -23,7 +23,7 @@ def schema(section: type[Record] = Settings, prefix: str = "") -> list[dict[str,
         if _is_section(inner := _inside(section, name)):
             rows += schema(inner, f"{prefix}{name}.")
             continue
-        adapter: TypeAdapter[Any] = TypeAdapter(field.annotation)
+        adapter: TypeAdapter[Any] = TypeAdapter(inner)
         default = field.get_default(call_default_factory=True, validated_data={})
         rows.append(
             {

@@ -1,0 +1,141 @@
+"""One streamed request to one model."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from holon.exchange import Prompt, Reply
+from holon.settings import CatalogEntry, Settings
+from holon_bus import model_catalog
+from holon_bus.providers import CODEX, Endpoint
+from holon_workers.agent.models.draft import Draft
+from holon_workers.agent.models.library import load_litellm
+from holon_workers.agent.models.limits import model_info, priced_usage
+from holon_workers.agent.models.messages import to_messages
+
+_ROUTES = {
+    "openai_chat_completions": "custom_openai",
+    "openai_responses": "openai/responses",
+    "anthropic_messages": "anthropic",
+}
+
+
+@dataclass(frozen=True)
+class Attempt:
+    prompt: Prompt
+    settings: Settings
+    model: str
+    endpoint: Endpoint
+    entry: CatalogEntry
+    effort: str | None
+    plain: bool = False
+    """Leave out earlier reasoning and images, after the provider refused them."""
+
+    async def run(self, show: Callable[[str], Awaitable[None]]) -> Reply:
+        litellm = await load_litellm()
+        limits, draft = self.settings.model, Draft()
+        stream = usage = finish = None
+        if self._route == "ollama_chat":
+            # For a model that is not in its table litellm asks Ollama's default port, and blocks.
+            row = {"litellm_provider": "ollama_chat", "mode": "chat"}
+            litellm.model_cost.setdefault(f"ollama_chat/{self._name}", row)
+        try:
+            async with asyncio.timeout(limits.first_chunk_timeout_seconds) as deadline:
+                stream = await litellm.acompletion(**self._arguments())
+                async for chunk in stream:
+                    usage = getattr(chunk, "usage", None) or usage
+                    for choice in chunk.choices[:1]:
+                        finish = choice.finish_reason or finish
+                        if text := draft.add(choice.delta.model_dump(exclude_none=True)):
+                            await show(text)
+                    if draft.begun:
+                        now = asyncio.get_running_loop().time()
+                        deadline.reschedule(now + limits.chunk_timeout_seconds)
+        except TimeoutError:
+            key = "chunk_timeout_seconds" if draft.begun else "first_chunk_timeout_seconds"
+            raise TimeoutError(
+                f"it was silent for {getattr(limits, key):g} s; "
+                f"`holon config set model.{key} SECONDS` allows longer"
+            ) from None
+        finally:
+            if stream is not None:
+                await stream.aclose()
+        # When a stream just ends, litellm makes up the finish reason that it hands on.
+        if not (stream.received_finish_reason or stream.intermittent_finish_reason):
+            raise ConnectionError("the reply broke off before its end")
+        spent = priced_usage(litellm, self.model, self.entry, usage)
+        reply = draft.reply(self.model, self.prompt, spent, cut_short=finish == "length")
+        if finish == "content_filter" and not reply.text:
+            raise Filtered("its content filter stopped the reply")
+        return reply
+
+    @property
+    def _name(self) -> str:
+        return self.model.partition("/")[2]
+
+    @property
+    def _route(self) -> str:
+        """litellm's prefix. Codex avoids `chatgpt`, which would keep and refresh its own login."""
+        provider, transport = self.endpoint.provider, self.endpoint.transport
+        if provider.dialect and transport == provider.transport != "openai_responses":
+            return provider.dialect
+        if provider.dialect == "openai" and transport == "openai_chat_completions":
+            return "openai"
+        return _ROUTES[transport or "openai_chat_completions"]
+
+    def _arguments(self) -> dict[str, Any]:
+        route, key, limits = self._route, self.endpoint.key, self.settings.model
+        info = model_info(self.settings, self.entry)
+        images = not self.plain and self.entry.sees_images is not False
+        arguments: dict[str, Any] = {
+            "model": f"{route}/{self._name}",
+            "messages": to_messages(self.prompt, None if self.plain else self.model, images=images),
+            "api_base": self.endpoint.base_url,
+            # Given none, litellm would send whichever key it finds in the environment.
+            "api_key": key.secret or "none",
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "timeout": max(limits.first_chunk_timeout_seconds, limits.chunk_timeout_seconds) + 5,
+            "max_retries": 0,
+            "drop_params": True,
+        }
+        if self.prompt.tools:
+            arguments["tools"] = [
+                {"type": "function", "function": tool.model_dump()} for tool in self.prompt.tools
+            ]
+        if self.effort:
+            arguments["reasoning_effort"] = self.effort
+        if not model_catalog.table_key(self.model):
+            # What litellm does not know a model to support, it drops without a word.
+            arguments["allowed_openai_params"] = [
+                name for name in ("tools", "reasoning_effort") if name in arguments
+            ]
+        # A guess could exceed an unknown model's limit, so it is sent only where one is needed.
+        known = limits.max_output_tokens or self.entry.max_output_tokens
+        if known or route in ("anthropic", "ollama_chat"):
+            arguments["max_tokens"] = info.max_output_tokens
+
+        if route == "anthropic" or (route == "openrouter" and self._name.startswith("anthropic/")):
+            arguments["cache_control_injection_points"] = [
+                {"location": "message", "role": "system"},
+                {"location": "message", "index": -1},
+            ]
+        if route == "anthropic" and key.bearer:
+            arguments["use_bearer_for_custom_base"] = True
+            arguments["extra_headers"] = {"authorization": f"Bearer {key.secret}"}
+        if route == "openai/responses":
+            arguments["extra_body"] = {"store": False, "include": ["reasoning.encrypted_content"]}
+        if self.endpoint.provider is CODEX:
+            arguments.pop("max_tokens", None)
+            account = {"ChatGPT-Account-Id": key.account} if key.account else {}
+            arguments["extra_headers"] = {"originator": "holon", **account}
+        if route == "ollama_chat":
+            # By default Ollama has a small window and drops what does not fit without a word.
+            arguments["num_ctx"] = info.window_tokens
+            arguments["extra_body"] = {"truncate": False}
+        return arguments
+
+
+class Filtered(Exception):
+    status_code = 400

@@ -1,0 +1,139 @@
+"""A reply from the first model that gives one: retries, then fallbacks."""
+
+import asyncio
+import hashlib
+import logging
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from holon.exchange import Failure, ModelInfo, Prompt, Reply, Usage
+from holon.records import HolonError
+from holon.settings import Settings
+from holon_bus import providers
+from holon_bus.home import Home
+from holon_workers.agent.models.attempt import Attempt
+from holon_workers.agent.models.failures import blames_history, classify
+from holon_workers.agent.models.library import load_litellm
+from holon_workers.agent.models.limits import Catalog, model_info
+
+OnText = Callable[[str | None], Awaitable[None]]
+
+FIRST_PAUSE = 0.5
+LONGEST_PAUSE = 30.0
+"""A longer wait is the caller's, which can sleep without holding a worker."""
+EMPTY_RETRIES = 2
+
+log = logging.getLogger(__name__)
+
+
+class Models:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._catalog = Catalog()
+
+    async def warm(self) -> None:
+        """Load litellm now, so that the first call does not wait for it."""
+        await load_litellm()
+
+    def fingerprint(self, settings: Settings, model: str | None = None) -> str:
+        """A digest of all that a `setup` failure depends on."""
+        parts: list[object] = [settings.model, settings.models]
+        for name in providers.chain(settings, model):
+            try:
+                endpoint = providers.resolve(self._home, settings, name)
+                parts += [name, endpoint, endpoint.key.secret]
+            except HolonError as error:
+                parts += [name, error]
+        return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+    async def describe(self, settings: Settings, model: str | None = None) -> ModelInfo:
+        name = next(iter(providers.chain(settings, model)), "")
+        try:
+            endpoint = providers.resolve(self._home, settings, name)
+        except HolonError:
+            endpoint = None
+        return model_info(settings, await self._catalog.entry(settings, name, endpoint))
+
+    async def complete(
+        self,
+        prompt: Prompt,
+        settings: Settings,
+        *,
+        model: str | None = None,
+        effort: str | None = None,
+        on_text: OnText | None = None,
+    ) -> Reply | Failure:
+        """`on_text` gets text as it streams, and None when what it got so far is discarded."""
+        # Taken first, so that a key replaced during the call counts as a change.
+        fingerprint = self.fingerprint(settings, model)
+        effort = effort or settings.model.reasoning_effort
+        failures: list[Failure] = []
+        for name in providers.chain(settings, model):
+            try:
+                endpoint = providers.resolve(self._home, settings, name)
+            except HolonError as error:
+                failures.append(Failure(kind="setup", text=f"{name}: {error}"))
+                continue
+            entry = await self._catalog.entry(settings, name, endpoint)
+            attempt = Attempt(prompt, settings, name, endpoint, entry, effort)
+            outcome = await _persist(attempt, _Viewer(on_text))
+            if isinstance(outcome, Reply):
+                return outcome
+            log.warning("%s", outcome.text)
+            failures.append(outcome)
+            if failures[0].kind == "too_long":
+                break  # A shorter prompt is a better cure than another model.
+        return _sum_up(failures).but(fingerprint=fingerprint)
+
+
+class _Viewer:
+    """Passes text on. Its receiver's troubles are no reason to lose a reply."""
+
+    def __init__(self, on_text: OnText | None) -> None:
+        self._on_text = on_text
+        self._shown = False
+
+    async def show(self, text: str | None) -> None:
+        if self._on_text and (text or self._shown):
+            self._shown = text is not None
+            try:
+                await self._on_text(text)
+            except Exception:
+                log.exception("Streamed text was not delivered")
+                self._on_text = None
+
+
+async def _persist(attempt: Attempt, viewer: _Viewer) -> Reply | Failure:
+    spent, failed, empty = Usage(), 0, 0
+    while True:
+        try:
+            reply = await attempt.run(viewer.show)
+        except Exception as error:  # litellm's errors share no base class
+            failure = classify(error, attempt.model, attempt.endpoint)
+        else:
+            spent += reply.usage
+            if reply.text or reply.calls or reply.cut_short or empty == EMPTY_RETRIES:
+                return reply.but(usage=spent)
+            empty += 1
+            await viewer.show(None)
+            continue
+        await viewer.show(None)
+        if blames_history(failure) and not attempt.plain:
+            attempt = replace(attempt, plain=True)
+            continue
+        exhausted = failed == attempt.settings.model.retries
+        if failure.kind != "unavailable" or exhausted or failure.retry_after > LONGEST_PAUSE:
+            return failure
+        back_off = min(FIRST_PAUSE * 2**failed * random.uniform(1, 1.5), LONGEST_PAUSE)
+        await asyncio.sleep(max(failure.retry_after, back_off))
+        failed += 1
+
+
+def _sum_up(failures: list[Failure]) -> Failure:
+    """All the causes, under the kind that needs least from the operator."""
+    if not failures:
+        return Failure(kind="setup", text=providers.NO_MODEL)
+    passing = sorted((f for f in failures if f.kind == "unavailable"), key=lambda f: f.retry_after)
+    too_long = [failure for failure in failures if failure.kind == "too_long"]
+    return (passing or too_long or failures)[0].but(text="\n".join(f.text for f in failures))

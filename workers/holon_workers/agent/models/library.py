@@ -1,0 +1,43 @@
+"""litellm, loaded so that it reads no .env file, fetches nothing and prints nothing."""
+
+import asyncio
+import functools
+import importlib
+import logging
+import os
+import threading
+from typing import Any
+
+_loading = threading.Lock()
+
+
+async def load_litellm() -> Any:
+    """The module. Importing it takes seconds, which the event loop must not spend."""
+    return _import() if _import.cache_info().currsize else await asyncio.to_thread(_import_once)
+
+
+def _import_once() -> Any:
+    with _loading:
+        return _import()
+
+
+@functools.cache
+def _import() -> Any:
+    os.environ.update(
+        LITELLM_OFFLINE_MODE="true",
+        LITELLM_MODE="PRODUCTION",
+        LITELLM_LOCAL_MODEL_COST_MAP="True",
+        LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS="True",
+    )
+    litellm: Any = importlib.import_module("litellm")
+    litellm.suppress_debug_info = True
+    litellm.disable_hf_tokenizer_download = True
+    litellm.disable_aiohttp_transport = True
+    # Lets it meet Anthropic's rules for a history that another model wrote without thinking.
+    litellm.modify_params = True
+    # Its log lines quote providers' errors, which quote keys.
+    logging.getLogger("LiteLLM").setLevel(logging.CRITICAL)
+    # These would otherwise be imported by the first call, on the event loop.
+    for module in ("openai.resources", "litellm.litellm_core_utils.default_encoding"):
+        importlib.import_module(module)
+    return litellm
