@@ -1,0 +1,68 @@
+"""Drives a Machine as the host worker would, and clears up after commands."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+from holon.jobs import Action, Job, Outcome, Output, Query, Read, ReadOutput, RunCommand
+from holon_bus.home import Home
+from holon_workers.host.commands import Command
+from holon_workers.host.machine import OUTPUT_CAP, Machine
+from holon_workers.host.paths import Place
+
+
+async def stop_commands(home: Home) -> None:
+    """Stop every command of a home, with all that it left running. Needs no worker and no bus."""
+    owners = home.path.glob("spool/*/agent")
+    commands = [Command(Place(home, file.read_text(), None), file.parent.name) for file in owners]
+    await asyncio.gather(*(command.stop() for command in commands))
+
+
+async def until(condition: Callable[[], object]) -> None:
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+class Host:
+    def __init__(self, home: Home, root: Path) -> None:
+        self.home, self.root = home, root
+        self.live: list[str] = []
+        self.restart()
+
+    def restart(self, output_cap: int = OUTPUT_CAP) -> None:
+        async def on_output(job: Job, text: str) -> None:
+            self.live.append(text)
+
+        self.machine = Machine(self.home, on_output, output_cap)
+
+    def job(self, action: Action, id: str | None = None, agent: str = "main") -> Job:
+        id = f"job_{secrets.token_hex(6)}" if id is None else id
+        return Job(id=id, agent_id=agent, root=str(self.root), action=action)
+
+    async def outcomes(self, job: Job) -> list[Outcome]:
+        return [outcome async for outcome in self.machine.perform(job)]
+
+    async def do(self, action: Action, id: str | None = None, agent: str = "main") -> Outcome:
+        [outcome] = await self.outcomes(self.job(action, id, agent))
+        return outcome
+
+    async def read(self, query: Query, agent: str = "main") -> Outcome:
+        return await self.machine.read(Read(agent_id=agent, root=str(self.root), query=query))
+
+    async def run(self, cmd: str, id: str | None = None, **options) -> Output:
+        return (await self.do(RunCommand(cmd=cmd, yield_time_ms=60_000, **options), id)).output
+
+    async def start(self, cmd: str, id: str = "task_1", **options) -> AsyncIterator[Outcome]:
+        """Run it as a task. What is returned yields its result."""
+        outcomes = self.machine.perform(self.job(RunCommand(cmd=cmd, **options), id))
+        assert (await anext(outcomes)).output.ending is None
+        return outcomes
+
+    async def shows(self, text: str, id: str = "task_1") -> str:
+        async with asyncio.timeout(20):
+            while True:
+                output = (await self.read(ReadOutput(task_id=id, wait_ms=10))).output
+                if text in output.text:
+                    return output.text

@@ -1,0 +1,1 @@
+"""The file tools. Only `disk` and `reading` touch the disk; the rest is pure."""

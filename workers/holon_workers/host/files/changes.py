@@ -1,0 +1,88 @@
+"""What WriteFile, EditFile and ApplyPatch would make of the files, and how to say so."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from holon.jobs import ApplyPatch, EditFile, WriteFile
+from holon.records import HolonError
+from holon_workers.host.files import lines
+from holon_workers.host.files.disk import File, load
+from holon_workers.host.files.encoding import BOM, Encoding, detect, shown, text_encoding
+from holon_workers.host.files.parse import parse
+from holon_workers.host.files.patch import apply_patch
+from holon_workers.host.files.reading import missing
+from holon_workers.host.paths import Place
+
+
+def prepare(
+    place: Place, action: WriteFile | EditFile | ApplyPatch
+) -> tuple[dict[Path, File | None], str]:
+    if isinstance(action, ApplyPatch):
+        try:
+            return apply_patch(parse(action.patch), place.resolve, load)
+        except HolonError as error:
+            raise HolonError(error.code, f"No file was changed. {error}") from None
+    path = place.resolve(action.path)
+    file = load(path)
+    if file and file.link:
+        raise HolonError("invalid", f"{path} is a loop of symlinks.")
+    if isinstance(action, WriteFile):
+        if path.is_dir() or action.path.endswith("/"):
+            raise HolonError("invalid", f"{action.path} names a directory.", "Name a file in it.")
+        data = rewrite(file.data if file else b"", action.content, action.path)
+        said = f"{'Replaced' if file else 'Created'} {path} ({len(data)} bytes)."
+        return {path: replace(file, data=data) if file else File(data)}, said
+    if not file:
+        raise missing(path)
+    encoding = text_encoding(file.data, action.path)
+    text, places = edit(encoding.decode(file.data, action.path), action)
+    edited = replace(file, data=encoding.encode(text, action.path))
+    return {path: edited}, f"Edited {path} at {places}."
+
+
+def rewrite(data: bytes, content: str, label: str) -> bytes:
+    """New content in the manner of the old."""
+    if not (encoding := detect(data)):
+        return Encoding().encode(content, label)
+    old = encoding.decode(data, label)
+    if "\n" in old or "\r" in old:
+        before = lines.split(old, lines.separator(old))
+        content = "".join(lines.keep_ends(before, lines.split(content), lines.usual_end(old)))
+    return encoding.encode(content, label)
+
+
+def edit(text: str, action: EditFile) -> tuple[str, str]:
+    """The edited text, and at which lines it changed."""
+    old, new, at = action.old, action.new, lines.separator(text)
+    if old.startswith(BOM) and BOM not in text:
+        old, new = old[1:], new.removeprefix(BOM)
+    if not old:
+        raise HolonError("invalid", "`old` is empty.", "To write a whole file, use WriteFile.")
+    if old == new:
+        raise HolonError("invalid", "`old` and `new` are the same, so nothing would change.")
+    line_end = r"\r" if at == "\r" else r"(?:\r\n|(?<!\r)\n)"
+    pattern = re.compile(line_end.join(map(re.escape, re.split(r"\r?\n", old))))
+    visible = shown(text)
+    if not (matches := list(pattern.finditer(visible))):
+        advice = lines.nearest(lines.split(text, at), lines.split(old))
+        raise HolonError("not_found", f"`old` is not in {action.path}.", advice)
+    if not action.all and (second := pattern.search(visible, matches[0].start() + 1)):
+        matches = matches if len(matches) > 1 else [*matches, second]
+        problem = f"`old` occurs {len(matches)} times in {action.path}, at {_places(matches, at)}."
+        hint = "Include more of the text around the one you mean, or set `all`."
+        raise HolonError("conflict", problem, hint)
+    parts, done, usual, after = [], 0, lines.usual_end(text), lines.split(new)
+    for match in matches:
+        # To the end of its last line, whose line end new lines should share.
+        stop = text.find(at, match.end() - 1) + 1 if "\n" in new else match.end()
+        before = lines.split(text[match.start() : stop or match.end()], at)
+        parts += [text[done : match.start()], *lines.keep_ends(before, after, usual)]
+        done = match.end()
+    return "".join(parts) + text[done:], _places(matches, at)
+
+
+def _places(matches: list[re.Match[str]], at: str) -> str:
+    numbers = [str(match.string.count(at, 0, match.start()) + 1) for match in matches[:10]]
+    more = f" and {len(matches) - 10} more" * (len(matches) > 10)
+    return f"line{'s' * (len(numbers) > 1)} {', '.join(numbers)}{more}"

@@ -1,0 +1,136 @@
+"""Loads files, and changes several of them together or not at all."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import stat
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from holon.records import HolonError
+from holon_workers.host.supervisor import sync_folder
+
+EDIT_BYTES = 32_000_000
+SPECIAL = {stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket", stat.S_IFDIR: "a directory"}
+
+
+@dataclass(frozen=True)
+class File:
+    data: bytes
+    """For a symlink, its target."""
+    mode: int = 0o666
+    link: bool = False
+    owner: tuple[int, int] | None = None
+    """None for a new file, whose mode the umask then narrows."""
+
+
+def require_regular(path: Path, mode: int) -> None:
+    if not stat.S_ISREG(mode):
+        kind = SPECIAL.get(stat.S_IFMT(mode), "a device")
+        raise HolonError("invalid", f"{path} is {kind}, not a regular file.")
+
+
+def load(path: Path) -> File | None:
+    """None where there is no file, though there may be a directory."""
+    try:
+        status = path.lstat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if stat.S_ISDIR(status.st_mode):
+        return None
+    if stat.S_ISLNK(status.st_mode):
+        return File(os.fsencode(os.readlink(path)), link=True)
+    require_regular(path, status.st_mode)
+    if status.st_size > EDIT_BYTES:
+        problem = f"{path} is over {EDIT_BYTES} bytes, the limit of the file tools."
+        raise HolonError("too_large", problem, "Change it with a command.")
+    owner = status.st_uid, status.st_gid
+    return File(path.read_bytes(), stat.S_IMODE(status.st_mode), owner=owner)
+
+
+def commit(files: Mapping[Path, File | None]) -> None:
+    """None removes a file. All is written aside first, and undoing needs no space on the disk."""
+    spares: list[Path] = []
+    undo: list[Callable[[], object]] = []
+
+    def spare(path: Path) -> Path:
+        """An unused name nearby, in a folder that exists and will stay."""
+        top = next((above for above in reversed(path.parents) if above in files), path)
+        folder = next(above for above in top.parents if above.is_dir())
+        spares.append(folder / f".holon-{secrets.token_hex(6)}")
+        return spares[-1]
+
+    path = None
+    try:
+        drafts = {}
+        for path, file in files.items():
+            if file:
+                # Renaming would get past a read-only mode, which is there for a reason.
+                if path.is_file() and not path.is_symlink() and not os.access(path, os.W_OK):
+                    raise PermissionError(0, "It is read-only")
+                drafts[path] = _draft(spare(path), file)
+        for path in [path for path in files if path not in drafts]:
+            undo.append(_moving(path.rename(spare(path)), path))
+        for path, draft in drafts.items():
+            _make_room(path, undo)
+            if os.path.lexists(path):
+                backup = spare(path)
+                try:
+                    os.link(path, backup, follow_symlinks=False)
+                except (OSError, NotImplementedError):
+                    shutil.copy2(path, backup, follow_symlinks=False)
+                draft.replace(path)
+                undo.append(_moving(backup, path))
+            else:
+                undo.append(draft.replace(path).unlink)
+    except OSError as error:
+        state = "No file was changed."
+        for step in reversed(undo):
+            try:
+                step()
+            except OSError as second:
+                state = f"Undoing failed too ({second}): check every file. Originals are .holon-*."
+                spares.clear()
+        raise HolonError("conflict", f"Could not write {path}: {error.strerror}.", state) from None
+    finally:
+        for leftover in spares:
+            with contextlib.suppress(OSError):
+                leftover.unlink()
+    for folder in {path.parent for path in files}:
+        with contextlib.suppress(OSError):
+            sync_folder(str(folder))
+
+
+def _moving(source: Path, target: Path) -> Callable[[], object]:
+    return lambda: source.replace(target)
+
+
+def _draft(path: Path, file: File) -> Path:
+    if file.link:
+        path.symlink_to(os.fsdecode(file.data))
+        return path
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, file.mode), "wb") as draft:
+        draft.write(file.data)
+        draft.flush()
+        if file.owner:
+            with contextlib.suppress(PermissionError):
+                os.fchown(draft.fileno(), *file.owner)
+            os.fchmod(draft.fileno(), file.mode)
+        os.fsync(draft.fileno())
+    return path
+
+
+def _make_room(path: Path, undo: list[Callable[[], object]]) -> None:
+    """Make its folders, and remove an emptied folder that has its name."""
+    for folder in reversed(path.parents):
+        if not folder.is_dir():
+            if os.path.lexists(folder):
+                raise NotADirectoryError(0, f"{folder} is not a directory")
+            folder.mkdir()
+            undo.append(folder.rmdir)
+    if path.is_dir() and not path.is_symlink():
+        for name, _, _ in os.walk(path, topdown=False):
+            os.rmdir(name)
+            undo.append(Path(name).mkdir)

@@ -1,0 +1,66 @@
+"""Lines with their ends. A lone CR ends a line only in a text that has no LF."""
+
+import difflib
+import re
+
+from holon_workers.host.files.encoding import shown
+
+
+def separator(text: str) -> str:
+    return "\r" if "\r" in text and "\n" not in text else "\n"
+
+
+def split(text: str, at: str = "\n") -> list[str]:
+    *ended, last = text.split(at)
+    return [line + at for line in ended] + [last] * bool(last)
+
+
+def end_of(line: str) -> str:
+    return next((end for end in ("\r\n", "\n", "\r") if line.endswith(end)), "")
+
+
+def bare(line: str) -> str:
+    return line.removesuffix("\n").removesuffix("\r")
+
+
+def usual_end(text: str) -> str:
+    return "\r\n" if text.count("\r\n") * 2 > text.count("\n") else separator(text)
+
+
+def keep_ends(old: list[str], new: list[str], usual: str) -> list[str]:
+    """The new lines, each with the end of the old line that it repeats, replaces or follows."""
+    ends = [end_of(line) or usual for line in old] or [usual]
+    chosen = [ends[0]] * len(new)
+    if len(set(ends)) > 1:
+        matcher = difflib.SequenceMatcher(None, [*map(bare, old)], [*map(bare, new)])
+        for _, start, stop, first, last in matcher.get_opcodes():
+            for step in range(last - first):
+                chosen[first + step] = ends[max(0, min(start + step, stop - 1))]
+    return [
+        bare(line) + end if line.endswith("\n") else line
+        for line, end in zip(new, chosen, strict=True)
+    ]
+
+
+def nearest(lines: list[str], wanted: list[str]) -> str:
+    """Advice for text that was not found: the passage that is most like it."""
+    have, want = ([" ".join(line.split()) for line in side] for side in (lines, wanted))
+    places: dict[str, list[int]] = {}
+    for number, line in enumerate(have):
+        places.setdefault(line[:200], []).append(number)
+    votes: dict[int, float] = {}
+    for step, line in [(step, line[:200]) for step, line in enumerate(want) if line][:20]:
+        alike = [line] if line in places else [other for other in places if line in other][:3]
+        if not alike and not votes:
+            words = set(re.findall(r"\w+", line))
+            related = [other for other in places if any(word in other for word in words)]
+            alike = difflib.get_close_matches(line, (related or list(places))[:500], 1)
+        for other in alike:
+            for number in places[other]:
+                votes[number - step] = votes.get(number - step, 0) + 1 / len(places[other])
+    if not votes:
+        return "Nothing like it is there. Read the file again."
+    start = max(0, max(votes, key=votes.__getitem__))
+    passage = enumerate(lines[start : start + min(len(wanted), 30)], start + 1)
+    listing = "\n".join(f"{number:>6}\t{shown(bare(line))[:300]}" for number, line in passage)
+    return f"The nearest text is below. Copy it exactly, without the line numbers.\n{listing}"

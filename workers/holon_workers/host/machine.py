@@ -1,0 +1,131 @@
+"""This machine, as a host: it performs jobs once each, and answers reads."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from weakref import WeakValueDictionary
+
+from holon.jobs import (
+    ApplyPatch,
+    EditFile,
+    FindDirectory,
+    Job,
+    Outcome,
+    Output,
+    Read,
+    ReadFile,
+    ReadOutput,
+    RetireHome,
+    RunCommand,
+    SendInput,
+    StopCommand,
+    WriteFile,
+)
+from holon_bus.home import Home
+from holon_workers.host.commands import Command, unstarted
+from holon_workers.host.failures import EXPECTED, clip, failure
+from holon_workers.host.files import changes, disk
+from holon_workers.host.files.reading import read_file
+from holon_workers.host.once import Begin, locked, once
+from holon_workers.host.paths import Place, folder_name
+
+OUTPUT_CAP = 64_000_000
+
+
+class Machine:
+    """It remembers nothing that matters: any number of them may share a home, or follow another."""
+
+    def __init__(
+        self,
+        home: Home,
+        on_output: Callable[[Job, str], Awaitable[None]],
+        output_cap: int = OUTPUT_CAP,
+    ) -> None:
+        self._home, self._on_output, self._output_cap = home, on_output, output_cap
+        self._queues: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
+
+    async def perform(self, job: Job) -> AsyncIterator[Outcome]:
+        """One outcome; two for a command that outlasts its yield time.
+
+        It raises OSError only when the home's own disk fails under a command that has started.
+        """
+        if isinstance(job.action, RunCommand):
+            try:
+                command = Command(self._place(job), job.id)
+                send = partial(self._on_output, job)
+                outcomes = await command.start(job.action, self._output_cap, send)
+            except EXPECTED as error:
+                ending = unstarted(error)
+                yield Outcome(ok=False, text=ending.detail, output=Output(ending=ending))
+                return
+            async with contextlib.aclosing(outcomes):
+                async for outcome in outcomes:
+                    yield outcome
+            return
+        try:
+            async with self._queue(job):
+                folder = self._home.folder("jobs", folder_name(job.agent_id))
+                outcome = await once(folder / folder_name(job.id), partial(self._answer, job))
+        except EXPECTED as error:
+            outcome = failure(error)
+        yield outcome
+
+    async def read(self, read: Read) -> Outcome:
+        try:
+            place = self._place(read)
+            match query := read.query:
+                case ReadFile():
+                    outcome = await read_file(place, query)
+                case ReadOutput():
+                    outcome = await Command(place, query.task_id).read(query)
+                case FindDirectory():
+                    found = str(await asyncio.to_thread(place.directory, query.path))
+                    outcome = Outcome(text=found, directory=found.encode().decode())
+        except EXPECTED as error:
+            return failure(error)
+        return outcome.but(text=clip(outcome.text))
+
+    def _place(self, request: Job | Read) -> Place:
+        return Place(self._home, folder_name(request.agent_id), request.root)
+
+    def _queue(self, job: Job) -> asyncio.Lock:
+        """Keeps an agent's file changes, and each task's input, in the order they were given."""
+        lane = "files"
+        if isinstance(job.action, SendInput | StopCommand):
+            lane = f"{job.action.op} {job.action.task_id}"
+        return self._queues.setdefault((job.agent_id, lane), asyncio.Lock())
+
+    async def _answer(self, job: Job, begin: Begin) -> Outcome:
+        try:
+            outcome = await self._act(job, begin)
+        except EXPECTED as error:
+            return failure(error)
+        changed = tuple(clip(path) for path in outcome.changed)
+        return outcome.but(text=clip(outcome.text), changed=changed)
+
+    async def _act(self, job: Job, begin: Begin) -> Outcome:
+        place = self._place(job)
+        match action := job.action:
+            case SendInput():
+                return await Command(place, action.task_id).send(action, begin)
+            case StopCommand():
+                return await Command(place, action.task_id).stop()
+            case WriteFile() | EditFile() | ApplyPatch():
+                # Held from the reading to the writing, so that no edit overwrites another.
+                async with locked(self._home.folder("jobs") / ".files.lock"):
+                    files, text = await asyncio.to_thread(changes.prepare, place, action)
+                    await begin()
+                    await asyncio.to_thread(disk.commit, files)
+                return Outcome(text=text, changed=tuple(map(str, files)))
+            case RetireHome():
+                await begin()
+                return await asyncio.to_thread(self._retire, job)
+        raise AssertionError(action)
+
+    def _retire(self, job: Job) -> Outcome:
+        agent_home = self._home.path / "agents" / job.agent_id
+        if not agent_home.exists():
+            return Outcome(text=f"{job.agent_id} had no AgentHome.")
+        target = agent_home.rename(self._home.folder("trash") / f"{job.agent_id}-{job.id}")
+        return Outcome(text=f"Moved the AgentHome to {target}.", directory=str(target))
