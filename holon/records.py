@@ -1,6 +1,7 @@
 """What every record shares: a frozen base, prefixed ids, and the error for a refused request."""
 
 import hashlib
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -35,3 +36,10 @@ class HolonError(Exception):
         self.code = code
         self.error = error
         self.hint = hint
+
+
+def explain(errors: Sequence[Mapping[str, Any]]) -> str:
+    """Validation errors as places and causes, without the values, which may be huge or secret."""
+    places = (".".join(str(part)[:60] for part in error["loc"]) for error in errors[:5])
+    causes = (error["msg"].removeprefix("Value error, ") for error in errors)
+    return "; ".join(f"{p}: {c}" if p else c for p, c in zip(places, causes, strict=False))

@@ -1,0 +1,91 @@
+"""KV buckets of records."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic
+
+from holon_bus.codec import Codec, R, validate
+from holon_bus.connection import Conflict, Connection, Stored
+
+
+@dataclass(frozen=True)
+class Entry(Generic[R]):
+    record: R | None
+    revision: int = 0
+    commit_seq: int = 0
+
+
+class Bucket(Generic[R]):
+    def __init__(self, connection: Connection, codec: Codec, name: str, kind: type[R]) -> None:
+        self._connection, self._codec, self._kind = connection, codec, kind
+        self._stream, self._prefix = f"KV_{name}", f"$KV.{name}."
+        self._mirror: dict[str, R] = {}
+        self._mirrored = 0
+        self._mirroring = asyncio.Lock()
+
+    async def get(self, key: str) -> R | None:
+        return (await self.entry(key)).record
+
+    async def entry(self, key: str) -> Entry[R]:
+        return await self._entry(await self._connection.last(self._stream, self._prefix + key))
+
+    async def put(self, key: str, record: R) -> None:
+        await self._connection.append(self._prefix + key, await self._codec.encode(record))
+
+    async def advance(self, key: str, record: R, commit_seq: int) -> None:
+        """Write what a commit says, unless a later commit has spoken already."""
+        data = await self._codec.encode(record, commit_seq=commit_seq)
+        while (entry := await self.entry(key)).commit_seq < commit_seq:
+            with contextlib.suppress(Conflict):
+                await self._connection.append(self._prefix + key, data, after=entry.revision)
+                return
+
+    async def change(self, key: str, how: Callable[[R | None], R | None]) -> None:
+        """Replace a record by a function of it, atomically. None is no record."""
+        while True:
+            entry = await self.entry(key)
+            if (record := how(entry.record)) == entry.record:
+                return None
+            with contextlib.suppress(Conflict):
+                if record is None:
+                    return await self._delete(self._prefix + key, entry.revision)
+                data = await self._codec.encode(record)
+                await self._connection.append(self._prefix + key, data, after=entry.revision)
+                return None
+
+    async def under(self, prefix: str) -> list[R]:
+        """The records whose keys start with this token."""
+        found = await self._connection.scan(self._stream, f"{self._prefix}{prefix}.>")
+        latest = {stored.subject: (await self._entry(stored)).record for stored in found}
+        return [record for record in latest.values() if record is not None]
+
+    async def forget(self, prefix: str, before_commit: int) -> None:
+        for stored in await self._connection.scan(self._stream, f"{self._prefix}{prefix}.>"):
+            entry = await self._entry(stored)
+            if entry.record and entry.commit_seq < before_commit:
+                with contextlib.suppress(Conflict):
+                    await self._delete(stored.subject, stored.seq)
+
+    async def all(self) -> dict[str, R]:
+        """Every record, as of now. Only what changed since the last call is read."""
+        async with self._mirroring:
+            everything = self._prefix + ">"
+            for stored in await self._connection.scan(self._stream, everything, self._mirrored):
+                key = stored.subject.removeprefix(self._prefix)
+                if (record := (await self._entry(stored)).record) is None:
+                    self._mirror.pop(key, None)
+                else:
+                    self._mirror[key] = record
+                self._mirrored = stored.seq
+            return self._mirror
+
+    async def _delete(self, subject: str, revision: int) -> None:
+        await self._connection.append(subject, b"", after=revision, KV_Operation="DEL")
+
+    async def _entry(self, stored: Stored | None) -> Entry[R]:
+        if stored is None or not stored.data:
+            return Entry(None, stored.seq if stored else 0)
+        fields = await self._codec.fields(stored.data)
+        return Entry(validate(self._kind, fields), stored.seq, fields.get("commit_seq", 0))

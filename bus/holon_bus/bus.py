@@ -1,0 +1,159 @@
+"""The bus as workers and the client use it: typed records in, typed records out."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from datetime import UTC, datetime
+from typing import Any, Literal, Self
+
+from nats.aio.msg import Msg
+from pydantic import BaseModel
+
+from holon.inputs import Input
+from holon.jobs import Outcome, Read
+from holon.records import HolonError, Record
+from holon.settings import Settings
+from holon.views import AgentView, Shown, WorkView
+from holon.work import Ask, Task, Timer
+from holon_bus import layout
+from holon_bus.buckets import Bucket
+from holon_bus.codec import Codec, R, Undecodable
+from holon_bus.connection import TIMEOUT, Connection, Unreachable
+from holon_bus.journal import Journal
+from holon_bus.routes import Routes
+
+log = logging.getLogger(__name__)
+
+
+class Alarm(Record):
+    agent_id: str
+    at: datetime
+
+
+class Live(Record):
+    """Text as it is written, which is not stored. `discard` takes back a claim's text so far."""
+
+    kind: Literal["text", "discard", "output"]
+    agent_id: str
+    text: str = ""
+    claim: str | None = None
+    thread: str | None = None
+    task_id: str | None = None
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Bus:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.codec = codec = Codec(connection)
+        self.journal = Journal(connection, codec)
+        self.routes = Routes(self)
+        self.agents = Bucket(connection, codec, "agents", AgentView)
+        self.work_items = Bucket(connection, codec, "workitems", WorkView)
+        self.tasks = Bucket(connection, codec, "tasks", Task)
+        self.timers = Bucket(connection, codec, "timers", Timer)
+        self.asks = Bucket(connection, codec, "asks", Ask)
+        self._settings = Bucket(connection, codec, "settings", Settings)
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def connect(cls, url: str, *, patience: float | None = 10) -> AsyncIterator[Self]:
+        connection = Connection()
+        await connection.open(url, patience=patience)
+        try:
+            yield cls(connection)
+        finally:
+            await connection.close()
+
+    def place(self, agent_id: str, record_id: str, record: Shown) -> tuple[Bucket[Any], str]:
+        """The bucket and key of a record from `views.changed_records`."""
+        if isinstance(record, AgentView):
+            return self.agents, agent_id
+        buckets: dict[type, Bucket[Any]] = {
+            WorkView: self.work_items,
+            Task: self.tasks,
+            Timer: self.timers,
+            Ask: self.asks,
+        }
+        return buckets[type(record)], f"{agent_id}.{record_id}"
+
+    async def settings(self) -> Settings:
+        return await self._settings.get("current") or Settings()
+
+    async def publish_settings(self, settings: Settings) -> None:
+        await self._settings.change("current", lambda _: settings)
+
+    async def store(self, subject: str, record: BaseModel, id: str) -> tuple[int, bool]:
+        return await self.connection.append(subject, await self.codec.encode(record), id=id)
+
+    async def send(self, agent_id: str, given: Input) -> int:
+        """Put input in the lane that its origin dictates. Returns once it is on disk."""
+        try:
+            return (await self.store(layout.lane(agent_id, given.origin.lane), given, given.id))[0]
+        except HolonError as error:
+            if "per subject" not in error.error:
+                raise
+            text = f"The inbox of {agent_id} is full, at {layout.LANE_CAPACITY} messages."
+            raise HolonError("busy", text, "Check that an agent worker is running.") from None
+
+    async def events_end(self) -> int:
+        return await self.connection.end(layout.EVENTS)
+
+    async def show_live(self, live: Live) -> None:
+        await self.connection.announce(layout.live(live.agent_id), await self.codec.encode(live))
+
+    def listen(
+        self, subject: str, kind: type[R], heard: Callable[[R], Awaitable[None]]
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        async def on_message(message: Msg) -> None:
+            with contextlib.suppress(Undecodable):
+                await heard(await self.codec.decode(kind, message.data))
+
+        return self.connection.listen(subject, on_message)
+
+    async def ask(
+        self, subject: str, question: BaseModel, kind: type[R], timeout: float = TIMEOUT
+    ) -> R:
+        answer = await self.connection.request(subject, await self.codec.encode(question), timeout)
+        return await self.codec.decode(kind, answer)
+
+    async def ask_host(self, host: str, read: Read, patience: float = 5) -> Outcome:
+        """A host that is just restarting is waited for."""
+        timeout = 30 + getattr(read.query, "wait_ms", 0) / 1000
+        give_up = asyncio.get_running_loop().time() + patience
+        while True:
+            try:
+                return await self.ask(layout.host_reads(host), read, Outcome, timeout)
+            except Unreachable:
+                if asyncio.get_running_loop().time() > give_up:
+                    raise Unreachable(f"The host {host}") from None
+                await asyncio.sleep(0.1)
+
+    @contextlib.asynccontextmanager
+    async def answering(
+        self, subject: str, kind: type[R], answer: Callable[[R], Awaitable[BaseModel]]
+    ) -> AsyncIterator[None]:
+        """Answer `ask`s side by side, sharing them with others who answer the same subject."""
+        running: set[asyncio.Task[None]] = set()
+
+        async def reply(message: Msg) -> None:
+            try:
+                record = await answer(await self.codec.decode(kind, message.data))
+                await self.connection.announce(message.reply, await self.codec.encode(record))
+            except Exception:
+                log.exception("A request on %s got no answer", subject)
+
+        async def on_message(message: Msg) -> None:
+            running.add(task := asyncio.create_task(reply(message)))
+            task.add_done_callback(running.discard)
+
+        try:
+            async with self.connection.listen(subject, on_message, group="holon"):
+                yield
+        finally:
+            for task in running:
+                task.cancel()

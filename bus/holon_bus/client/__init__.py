@@ -1,0 +1,44 @@
+"""The one typed async client. The HTTP API, the CLI, the TUI and the GUI are skins over it.
+
+    async with Client.connect(url) as holon:
+        await holon.agents.prompt("main", "Review the open pull requests")
+
+Every failure is a `HolonError`. An id may be any unique prefix, and finds its own agent.
+"""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Self
+
+from holon.messages import Origin
+from holon_bus.bus import Bus
+from holon_bus.client.agents import Agents
+from holon_bus.client.asks import Asks
+from holon_bus.client.events import Events
+from holon_bus.client.history import History
+from holon_bus.client.receipts import Receipts
+from holon_bus.client.sender import Sender
+from holon_bus.client.tasks import Tasks
+from holon_bus.client.timers import Timers
+from holon_bus.client.work import Work
+
+
+class Client:
+    def __init__(self, bus: Bus, author: str = "", key: str | None = None) -> None:
+        """`author` is recorded on all it sends. With a `key`, sending twice counts as once."""
+        self.bus = bus
+        sender = Sender(bus, Origin(kind="operator", name=author), key)
+        self.agents = Agents(sender)
+        self.work = Work(sender)
+        self.tasks = Tasks(sender)
+        self.timers = Timers(sender)
+        self.asks = Asks(sender)
+        self.events = Events(sender)
+        self.history = History(sender)
+        self.receipts = Receipts(bus)
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def connect(cls, url: str) -> AsyncIterator[Self]:
+        async with Bus.connect(url) as bus:
+            yield cls(bus)

@@ -1,0 +1,215 @@
+"""Reading the journal: briefs, the transcript and every event, by pages or as they come."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Collection, Iterator
+from datetime import datetime
+from typing import Any, Literal
+
+from holon import events as ev
+from holon.records import HolonError, Record
+from holon.work import Brief, item_id
+from holon_bus import layout
+from holon_bus.bus import Live
+from holon_bus.client.sender import Sender
+from holon_bus.journal import Committed
+
+PER_COMMIT = 100_000
+"""An event's number is its commit's sequence times this, plus its place in the commit."""
+_LIVE_BACKLOG = 1000
+
+
+class JournalEvent(Record):
+    id: str
+    event_seq: int
+    ts: datetime
+    agent_id: str
+    work_item_id: str | None
+    type: str
+    provenance: dict[str, str]
+    payload: dict[str, Any]
+
+
+class EventPage(Record):
+    events: tuple[JournalEvent, ...]
+    oldest_seq: int | None
+    newest_seq: int | None
+    has_older: bool
+    has_newer: bool
+
+
+class Line(Record):
+    """A line of the transcript. Its id is its event's number."""
+
+    id: str
+    kind: Literal["message", "reply", "call", "result"]
+    speaker: str
+    text: str
+    work_item_id: str | None
+    created_at: datetime
+
+
+class History:
+    def __init__(self, sender: Sender) -> None:
+        self._sender, self._journal = sender, sender.bus.journal
+
+    async def briefs(
+        self, agent_id: str, *, limit: int = 100, cursor: str | None = None
+    ) -> list[Brief]:
+        """Newest first. The cursor is the id of the last brief of the page before."""
+        entry = await self._journal.head(await self._sender.agent_id(agent_id, or_deleted=True))
+        found: list[Brief] = []
+        while entry and len(found) < limit:
+            for event in reversed(entry.commit.events):
+                if isinstance(event, ev.BriefPosted):
+                    found += [] if cursor else [event.brief]
+                    cursor = None if cursor == event.brief.id else cursor
+            entry = await self._journal.at(entry.commit.prev_brief)
+        return found[:limit]
+
+    async def transcript(
+        self, agent_id: str, *, limit: int = 100, cursor: str | None = None
+    ) -> list[Line]:
+        """The lines of the latest `limit` steps, oldest first. A first line's id pages back."""
+        if cursor and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 19):
+            raise HolonError("invalid", "The cursor is the id of a line.")
+        page = await self.events(
+            agent_id,
+            before_seq=int(cursor) if cursor else None,
+            limit=limit,
+            types=("message_admitted", "replied", "call_finished"),
+        )
+        return [line for event in reversed(page.events) for line in lines(event)]
+
+    async def events(
+        self,
+        agent_id: str,
+        *,
+        after_seq: int | None = None,
+        before_seq: int | None = None,
+        limit: int = 100,
+        order: Literal["asc", "desc"] = "desc",
+        types: Collection[str] = (),
+    ) -> EventPage:
+        agent_id = await self._sender.agent_id(agent_id, or_deleted=True)
+        low, high = after_seq or 0, before_seq or 2**62
+        found = await self._take(agent_id, low, high, limit, order, types)
+        seqs = sorted(event.event_seq for event in found)
+        oldest, newest = (seqs[0], seqs[-1]) if seqs else (low + 1, high - 1)
+        return EventPage(
+            events=tuple(found),
+            oldest_seq=oldest if seqs else None,
+            newest_seq=newest if seqs else None,
+            has_older=bool(await self._take(agent_id, 0, oldest, 1, "desc", types)),
+            has_newer=bool(await self._take(agent_id, newest, 2**62, 1, "asc", types)),
+        )
+
+    async def position(self) -> int:
+        """An `after_seq` that leaves out all that has happened so far."""
+        return (await self._journal.end() + 1) * PER_COMMIT - 1
+
+    async def follow(
+        self, agent_id: str | None, after_seq: int, *, live: bool = False
+    ) -> AsyncGenerator[JournalEvent | Live]:
+        """Events after a number, without gap or repeat, of one agent or of all."""
+        name = await self._sender.agent_id(agent_id, or_deleted=True) if agent_id else "*"
+        arrivals: asyncio.Queue[JournalEvent | Live | Exception] = asyncio.Queue(_LIVE_BACKLOG)
+
+        async def read_journal() -> None:
+            try:
+                commits = self._journal.follow(name, max(after_seq // PER_COMMIT - 1, 0))
+                async with contextlib.aclosing(commits):
+                    async for entry in commits:
+                        for event in _events(entry):
+                            if event.event_seq > after_seq:
+                                await arrivals.put(event)
+            except Exception as error:
+                await arrivals.put(error)
+
+        async def heard(text: Live) -> None:
+            with contextlib.suppress(asyncio.QueueFull):  # A slow reader loses only live text.
+                arrivals.put_nowait(text)
+
+        async with contextlib.AsyncExitStack() as stack:
+            if live:
+                listening = self._sender.bus.listen(layout.live(name), Live, heard)
+                await stack.enter_async_context(listening)
+            stack.callback(asyncio.create_task(read_journal()).cancel)
+            while not isinstance(arrival := await arrivals.get(), Exception):
+                yield arrival
+            raise arrival
+
+    async def _take(
+        self, agent_id: str, low: int, high: int, limit: int, order: str, types: Collection[str]
+    ) -> list[JournalEvent]:
+        if order == "asc":
+            commits = self._journal.forwards(agent_id, max(low // PER_COMMIT - 1, 0))
+        else:
+            commits = self._journal.backwards(agent_id, high // PER_COMMIT)
+        found: list[JournalEvent] = []
+        async with contextlib.aclosing(commits):
+            async for entry in commits:
+                events = [e for e in _events(entry) if low < e.event_seq < high]
+                events = [e for e in events if not types or e.type in types]
+                found += events if order == "asc" else reversed(events)
+                inside = low // PER_COMMIT <= entry.seq <= high // PER_COMMIT
+                if len(found) >= limit or not inside:
+                    break
+        return found[:limit]
+
+
+def lines(event: JournalEvent) -> Iterator[Line]:
+    def line(kind: Any, speaker: str, text: str) -> Line:
+        return Line(
+            id=str(event.event_seq),
+            kind=kind,
+            speaker=speaker,
+            text=text,
+            work_item_id=event.work_item_id,
+            created_at=event.ts,
+        )
+
+    payload = event.payload
+    if event.type == "message_admitted":
+        yield line("message", event.provenance["origin"], payload["message"]["text"])
+    elif event.type == "call_finished":
+        yield line("result", payload["result"]["name"], payload["result"]["text"])
+    elif event.type == "replied":
+        if payload["reply"]["text"]:
+            yield line("reply", event.agent_id, payload["reply"]["text"])
+        yield from (line("call", c["name"], c["arguments"]) for c in payload["reply"]["calls"])
+
+
+def _events(entry: Committed) -> Iterator[JournalEvent]:
+    for place, event in enumerate(entry.commit.events, 1):
+        seq = entry.seq * PER_COMMIT + place
+        yield JournalEvent(
+            id=f"event_{seq}",
+            event_seq=seq,
+            ts=entry.commit.at,
+            agent_id=entry.commit.agent_id,
+            work_item_id=_work_item_id(event),
+            type=event.type,
+            provenance=_provenance(event),
+            payload=event.model_dump(mode="json", exclude={"type": True, "reply": {"native"}}),
+        )
+
+
+def _work_item_id(event: ev.AnyEvent) -> str | None:
+    match event:
+        case ev.ThreadEvent(thread=thread):
+            return item_id(thread)
+        case ev.TaskChanged(task=task):
+            return task.work_item_id
+        case ev.TimerChanged(timer=timer):
+            return timer.work_item_id
+        case ev.BriefPosted(brief=brief):
+            return brief.work_item_id
+    return None
+
+
+def _provenance(event: ev.AnyEvent) -> dict[str, str]:
+    if isinstance(event, ev.MessageAdmitted | ev.CommandAccepted):
+        origin = event.message.origin if isinstance(event, ev.MessageAdmitted) else event.origin
+        return {"origin": origin.kind, "name": origin.name, "authority": origin.authority}
+    return {"origin": "model" if isinstance(event, ev.Replied) else "runtime"}

@@ -1,0 +1,170 @@
+"""What all parts of the client do: send input, await a command's outcome, and find records."""
+
+import asyncio
+import contextlib
+import itertools
+import uuid
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from typing import Protocol, TypeVar
+
+from holon import inputs
+from holon.agents import valid_name
+from holon.events import CommandAccepted, InputRefused
+from holon.jobs import FindDirectory, Read
+from holon.messages import Origin
+from holon.records import HolonError, Record, derive_id
+from holon.text import size
+from holon.views import AgentView
+from holon_bus.buckets import Bucket
+from holon_bus.bus import Bus, now
+from holon_bus.codec import R
+from holon_bus.journal import Committed
+
+MAX_TEXT_BYTES = 2**20
+COMMAND_SECONDS = 20
+_SEARCHED_COMMITS = 2000
+
+
+class Queued(Record):
+    ok: bool = True
+    agent_id: str
+    message_id: str
+
+
+class Listed(Protocol):
+    @property
+    def id(self) -> str: ...
+    @property
+    def created_at(self) -> datetime: ...
+
+
+L = TypeVar("L", bound=Listed)
+
+
+class Sender:
+    def __init__(self, bus: Bus, operator: Origin, key: str | None) -> None:
+        self.bus, self.operator, self.key = bus, operator, key
+
+    async def agent(self, agent_id: str, *, or_deleted: bool = False) -> AgentView:
+        view = await self.bus.agents.get(valid_name(agent_id))
+        if view is None or (view.status == "deleted" and not or_deleted):
+            raise HolonError(
+                "not_found", f"There is no agent {agent_id}.", "See `holon agent list`."
+            )
+        return view
+
+    async def agent_id(self, agent_id: str, *, or_deleted: bool = False) -> str:
+        return (await self.agent(agent_id, or_deleted=or_deleted)).identity.agent_id
+
+    async def say(self, agent_id: str, say: inputs.Say, origin: Origin | None = None) -> Queued:
+        """Returns once the message is stored."""
+        check_text(say.text, may_be_empty=bool(say.attachments))
+        given = await self._input(agent_id, say, origin or self.operator)
+        await self.bus.send(agent_id, given)
+        return Queued(agent_id=agent_id, message_id=given.id)
+
+    async def command(self, agent_id: str, command: inputs.Body) -> str:
+        """Returns the id of what the command made or changed, once the records show it."""
+        given = await self._input(agent_id, command, self.operator)
+        head = await self.bus.journal.head(agent_id)
+        seq = await self.bus.send(agent_id, given)
+        try:
+            async with asyncio.timeout(COMMAND_SECONDS):
+                if head is None or head.commit.cursors.get("operator", 0) < seq:
+                    await self._admitted(agent_id, seq, head)
+                return await self._outcome(agent_id, given.id)
+        except TimeoutError:
+            text = "The request is stored, but no agent worker has taken it yet."
+            hint = "It will be carried out when one does: see `holon daemon status`."
+            raise HolonError("unavailable", text, hint) from None
+
+    async def directory(self, agent_id: str, path: str) -> str:
+        """The real path of a directory on the agent's host."""
+        agent = (await self.agent(agent_id)).identity
+        read = Read(agent_id=agent.agent_id, query=FindDirectory(path=path))
+        outcome = await self.bus.ask_host(agent.host, read)
+        if outcome.directory is None:
+            raise HolonError("invalid", outcome.text)
+        return outcome.directory
+
+    async def find(self, bucket: Bucket[R], what: str, id: str, agent_id: str | None) -> R:
+        """The record with this id or unique prefix, with or without its `work_` or `task_`."""
+        if agent_id is not None:
+            agent_id = await self.agent_id(agent_id, or_deleted=True)
+            if (
+                id.isascii()
+                and id.isidentifier()
+                and (found := await bucket.get(f"{agent_id}.{id}"))
+            ):
+                return found
+        matches = {}
+        for key, record in (await bucket.all()).items():
+            owner, _, name = key.partition(".")
+            starts = name.startswith(id) or name.partition("_")[2].startswith(id)
+            if id and starts and agent_id in (None, owner):
+                matches[name] = record
+        if len(matches) > 1:
+            some = ", ".join(sorted(matches)[:5])
+            raise HolonError("invalid", f"{id!r} fits several: {some}.", "Give more of the id.")
+        if not matches:
+            raise HolonError("not_found", f"There is no {what} {id[:80]!r}.")
+        return matches.popitem()[1]
+
+    async def records(self, bucket: Bucket[R], agent_id: str | None) -> list[R]:
+        if agent_id is None:
+            return list((await bucket.all()).values())
+        prefix = f"{await self.agent_id(agent_id, or_deleted=True)}."
+        return [record for key, record in (await bucket.all()).items() if key.startswith(prefix)]
+
+    async def _input(self, agent_id: str, body: inputs.Body, origin: Origin) -> inputs.Input:
+        return inputs.Input(
+            id=derive_id("msg", agent_id, body.kind, origin.kind, self.key or uuid.uuid4()),
+            created_at=now(),
+            origin=origin,
+            events_seq=await self.bus.events_end(),
+            body=body,
+        )
+
+    async def _admitted(self, agent_id: str, seq: int, head: Committed | None) -> None:
+        commits = self.bus.journal.follow(agent_id, head.seq if head else 0)
+        async with contextlib.aclosing(commits):
+            async for entry in commits:
+                if entry.commit.cursors.get("operator", 0) >= seq:
+                    return
+
+    async def _outcome(self, agent_id: str, input_id: str) -> str:
+        searched = 0
+        async with contextlib.aclosing(self.bus.journal.backwards(agent_id)) as commits:
+            async for entry in commits:
+                for event in entry.commit.events:
+                    if isinstance(event, InputRefused) and event.input_id == input_id:
+                        raise HolonError(event.code, event.error, event.hint)
+                    if isinstance(event, CommandAccepted) and event.input_id == input_id:
+                        # The agent's record is written last, so the others are there by then.
+                        while (await self.bus.agents.entry(agent_id)).commit_seq < entry.seq:
+                            await asyncio.sleep(0.005)
+                        return event.subject
+                if (searched := searched + 1) > _SEARCHED_COMMITS:
+                    break
+        raise HolonError("conflict", "The request was carried out, but its outcome is long gone.")
+
+
+def check_text(text: str, *, may_be_empty: bool = False) -> None:
+    if size(text) > MAX_TEXT_BYTES:
+        raise HolonError("too_large", "The text is over the limit of 1 MB.", "Put it in a file.")
+    if not (text.strip() or may_be_empty):
+        raise HolonError("invalid", "The text is empty.")
+
+
+def page(
+    records: Iterable[L], limit: int, cursor: str | None, keep: Callable[[L], bool] | None = None
+) -> list[L]:
+    """Newest first. The cursor is the id of the last record of the page before."""
+    ordered = sorted(records, key=lambda record: (record.created_at, record.id), reverse=True)
+    start = 0
+    if cursor is not None:
+        start = next((n + 1 for n, record in enumerate(ordered) if record.id == cursor), -1)
+        if start < 0:
+            raise HolonError("invalid", "The cursor is not in this list.", "Start from the top.")
+    return list(itertools.islice(filter(keep, ordered[start:]), limit))

@@ -1,0 +1,79 @@
+"""Tasks and their output."""
+
+import builtins
+
+from holon import inputs
+from holon.jobs import Output, Read, ReadOutput, RunCommand
+from holon.records import HolonError
+from holon.work import Task, TaskStatus
+from holon_bus.client.sender import Sender, check_text, page
+from holon_bus.client.work import Work
+
+
+class TaskOutput(Output):
+    task_id: str
+    status: TaskStatus
+    exit_status: int | None
+
+
+class Tasks:
+    def __init__(self, sender: Sender) -> None:
+        self._sender, self._bucket = sender, sender.bus.tasks
+
+    async def list(
+        self,
+        agent_id: str | None = None,
+        *,
+        foreground: bool = False,
+        limit: int = 100,
+        cursor: str | None = None,
+    ) -> builtins.list[Task]:
+        """With `foreground`, also the commands that ended within their tool call."""
+        tasks = await self._sender.records(self._bucket, agent_id)
+        return page(tasks, limit, cursor, lambda task: foreground or task.background)
+
+    async def get(self, id: str, agent_id: str | None = None) -> Task:
+        return await self._sender.find(self._bucket, "task", id, agent_id)
+
+    async def run(
+        self, agent_id: str, summary: str, command: RunCommand, work_item_id: str | None = None
+    ) -> Task:
+        check_text(command.cmd)
+        agent_id = await self._sender.agent_id(agent_id)
+        if work_item_id:
+            work_item_id = (await Work(self._sender).get_open(work_item_id, agent_id)).id
+        start = inputs.StartTask(summary=summary, command=command, work_item_id=work_item_id)
+        return await self.get(await self._sender.command(agent_id, start), agent_id)
+
+    async def output(
+        self, id: str, agent_id: str | None = None, *, offset: int = 0, wait_ms: int = 0
+    ) -> TaskOutput:
+        """A stretch from `offset`; read on from its `next_offset`. `wait_ms` waits for the end."""
+        task = await self.get(id, agent_id)
+        agent = await self._sender.agent(task.agent_id, or_deleted=True)
+        query = ReadOutput(task_id=task.id, offset=offset, wait_ms=wait_ms)
+        read = Read(agent_id=task.agent_id, query=query)
+        outcome = await self._sender.bus.ask_host(agent.identity.host, read)
+        if outcome.output is None:
+            raise HolonError("not_found", outcome.text)
+        known = outcome.output.ending or task
+        return TaskOutput(
+            **dict(outcome.output),
+            task_id=task.id,
+            status=known.status,
+            exit_status=known.exit_status,
+        )
+
+    async def input(
+        self, id: str, text: str, agent_id: str | None = None, *, close: bool = False
+    ) -> Task:
+        check_text(text, may_be_empty=True)
+        task = await self.get(id, agent_id)
+        feed = inputs.FeedTask(task_id=task.id, text=text, close=close)
+        await self._sender.command(task.agent_id, feed)
+        return await self.get(task.id, task.agent_id)
+
+    async def stop(self, id: str, agent_id: str | None = None) -> Task:
+        task = await self.get(id, agent_id)
+        await self._sender.command(task.agent_id, inputs.StopTask(task_id=task.id))
+        return await self.get(task.id, task.agent_id)

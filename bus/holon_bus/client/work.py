@@ -1,0 +1,103 @@
+"""WorkItems."""
+
+import builtins
+from typing import Literal
+
+from holon import inputs
+from holon.records import HolonError, Record
+from holon.views import Activity, WorkView
+from holon.work import Ask, Task, WorkState
+from holon_bus.client.history import History, JournalEvent
+from holon_bus.client.sender import Sender, check_text, page
+
+_SEARCHED_EVENTS = 2000
+
+
+class Why(Record):
+    """What an item waits for, since when, and what arrived for it lately."""
+
+    item: WorkView
+    asks: tuple[Ask, ...]
+    tasks: tuple[Task, ...]
+    parked: str | None
+    agent_status: str
+    arrived: tuple[JournalEvent, ...]
+
+
+class Work:
+    def __init__(self, sender: Sender) -> None:
+        self._sender, self._bucket = sender, sender.bus.work_items
+
+    async def list(
+        self,
+        agent_id: str | None = None,
+        *,
+        state: WorkState | None = None,
+        activity: Activity | None = None,
+        limit: int = 100,
+        cursor: str | None = None,
+    ) -> builtins.list[WorkView]:
+        def keep(item: WorkView) -> bool:
+            return state in (None, item.state) and activity in (None, item.activity)
+
+        return page(await self._sender.records(self._bucket, agent_id), limit, cursor, keep)
+
+    async def get(self, id: str, agent_id: str | None = None) -> WorkView:
+        return await self._sender.find(self._bucket, "WorkItem", id, agent_id)
+
+    async def get_open(self, id: str, agent_id: str | None = None) -> WorkView:
+        item = await self.get(id, agent_id)
+        if item.state != "open":
+            raise HolonError("conflict", f"{item.id} is already {item.state}.")
+        return item
+
+    async def create(
+        self, agent_id: str, fields: inputs.WorkFields, workspace: str | None = None
+    ) -> WorkView:
+        agent_id = await self._sender.agent_id(agent_id)
+        workspace = await self._sender.directory(agent_id, workspace) if workspace else None
+        return await self._command(agent_id, inputs.OpenWork(fields=fields, workspace=workspace))
+
+    async def update(
+        self, id: str, fields: inputs.WorkFields, agent_id: str | None = None
+    ) -> WorkView:
+        item = await self.get_open(id, agent_id)
+        command = inputs.ChangeWork(work_item_id=item.id, fields=fields)
+        return await self._command(item.agent_id, command)
+
+    async def pick(self, id: str, agent_id: str | None = None) -> WorkView:
+        item = await self.get_open(id, agent_id)
+        return await self._command(item.agent_id, inputs.PickWork(work_item_id=item.id))
+
+    async def close(
+        self,
+        id: str,
+        state: Literal["completed", "cancelled"],
+        report_text: str = "",
+        agent_id: str | None = None,
+    ) -> WorkView:
+        check_text(report_text, may_be_empty=True)
+        item = await self.get_open(id, agent_id)
+        command = inputs.CloseWork(work_item_id=item.id, state=state, report_text=report_text)
+        return await self._command(item.agent_id, command)
+
+    async def why(self, id: str, agent_id: str | None = None) -> Why:
+        item = await self.get(id, agent_id)
+        state = (await self._sender.bus.journal.load(item.agent_id)).state
+        latest = await History(self._sender).events(item.agent_id, limit=_SEARCHED_EVENTS)
+        arrived = [
+            event
+            for event in latest.events
+            if event.type == "message_admitted" and event.work_item_id == item.id
+        ]
+        return Why(
+            item=item,
+            asks=tuple(a for a in state.asks.values() if a.work_item_id == item.id),
+            tasks=tuple(t for t in state.tasks.values() if t.work_item_id == item.id),
+            parked=state.parked.text if state.parked else None,
+            agent_status=state.agent.status if state.agent else "deleted",
+            arrived=tuple(arrived[:10]),
+        )
+
+    async def _command(self, agent_id: str, command: inputs.Body) -> WorkView:
+        return await self.get(await self._sender.command(agent_id, command), agent_id)

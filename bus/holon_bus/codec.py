@@ -1,0 +1,102 @@
+"""Records as bytes: msgpack with a format version. Anything large goes to the object store."""
+
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import msgpack
+import nats.errors
+from nats.js.errors import NotFoundError
+from nats.js.object_store import ObjectStore
+from pydantic import BaseModel, ValidationError
+
+from holon.records import HolonError, explain
+from holon_bus import layout
+from holon_bus.connection import Connection, Unreachable
+
+FORMAT = 1
+SPILL_BYTES = 256 * 1024
+"""Well below any server's `max_payload`, since going over that closes the connection for good."""
+
+R = TypeVar("R", bound=BaseModel)
+T = TypeVar("T")
+
+
+class Undecodable(HolonError):
+    def __init__(self, why: str) -> None:
+        super().__init__("invalid", f"It cannot be read: {why}.")
+
+
+def pack(fields: dict[str, Any]) -> bytes:
+    data: bytes = msgpack.packb(
+        {"format": FORMAT, **fields}, datetime=True, unicode_errors="replace"
+    )
+    return data
+
+
+def unpack(data: bytes) -> dict[str, Any]:
+    try:
+        fields = msgpack.unpackb(data, timestamp=3)
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException):
+        raise Undecodable("it is not msgpack") from None
+    if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
+        raise Undecodable("it is not a Holon record")
+    if fields["format"] > FORMAT:
+        raise Undecodable(f"it has format {fields['format']}, and this Holon reads {FORMAT}")
+    return fields
+
+
+def validate(kind: type[R], fields: dict[str, Any]) -> R:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise Undecodable(explain(error.errors())) from None
+
+
+class Codec:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._store: ObjectStore | None = None
+
+    async def encode(self, record: BaseModel, **beside: Any) -> bytes:
+        data = pack(record.model_dump() | beside)
+        return data if len(data) <= SPILL_BYTES else pack({"spilled": await self.put_blob(data)})
+
+    async def fields(self, data: bytes) -> dict[str, Any]:
+        fields = unpack(data)
+        if "spilled" in fields:
+            return unpack(await self.get_blob(str(fields["spilled"])))
+        return fields
+
+    async def decode(self, kind: type[R], data: bytes) -> R:
+        return validate(kind, await self.fields(data))
+
+    async def put_blob(self, data: bytes) -> str:
+        """Blobs are named by their content, so storing one twice is harmless."""
+        name = hashlib.sha256(data).hexdigest()
+        try:
+            await self._with_store(lambda store: store.get_info(name))
+        except NotFoundError:
+            await self._with_store(lambda store: store.put(name, data))
+        return name
+
+    async def get_blob(self, name: str) -> bytes:
+        if not (name.isascii() and name.isalnum()):
+            raise Undecodable("its blob has no proper name")
+        try:
+            return (await self._with_store(lambda store: store.get(name))).data or b""
+        except NotFoundError:
+            raise Undecodable(f"the blob {name} is missing") from None
+
+    async def _with_store(self, use: Callable[[ObjectStore], Awaitable[T]]) -> T:
+        try:
+            async with asyncio.timeout(60):
+                if self._store is None:
+                    jetstream = self._connection.nats.jetstream()
+                    self._store = await jetstream.object_store(layout.BLOBS)
+                return await use(self._store)
+        except NotFoundError:
+            raise
+        except (TimeoutError, nats.errors.Error) as error:
+            raise Unreachable("The object store") from error

@@ -1,0 +1,142 @@
+"""The journal: each agent's commits, appended behind a fence, with snapshots to load from."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+
+from holon.events import Commit
+from holon.fold import fold
+from holon.state import State
+from holon_bus import layout
+from holon_bus.buckets import Bucket
+from holon_bus.codec import Codec
+from holon_bus.connection import Conflict, Connection, Stored, Unreachable
+
+SNAPSHOT_EVERY = 32
+RECHECK_SECONDS = 5
+
+
+class Fenced(Exception):
+    """Another worker has appended since this one loaded the agent."""
+
+
+@dataclass(frozen=True)
+class Committed:
+    seq: int
+    commit: Commit
+
+
+@dataclass(frozen=True)
+class Loaded:
+    state: State
+    head: Commit | None = None
+    """The commit that gave this state. Its effects are pending until the next one."""
+
+
+class Journal:
+    def __init__(self, connection: Connection, codec: Codec) -> None:
+        self._connection, self._codec = connection, codec
+        self._snapshots = Bucket(connection, codec, "snapshots", State)
+
+    async def load(self, agent_id: str, known: Loaded | None = None) -> Loaded:
+        """The agent as it is now. `known` only saves reads."""
+        head = await self._connection.last(layout.JOURNAL, layout.journal(agent_id))
+        if head is None:
+            return Loaded(State(agent_id=agent_id))
+        if known and known.state.seq >= head.seq:
+            return known
+        newest = await self._decode(head)
+        if known and known.state.seq == newest.commit.prev:
+            return Loaded(fold(known.state, newest.commit, newest.seq), newest.commit)
+        state = await self._snapshots.get(agent_id) or State(agent_id=agent_id)
+        if state.seq > newest.seq:
+            return await self.load(agent_id)
+        tail = [newest] if newest.seq > state.seq else []
+        while tail and tail[-1].commit.prev > state.seq:
+            if (earlier := await self.at(tail[-1].commit.prev)) is None:
+                raise Unreachable(f"Commit {tail[-1].commit.prev} of {agent_id}")
+            tail.append(earlier)
+        for entry in reversed(tail):
+            state = fold(state, entry.commit, entry.seq)
+        return Loaded(state, newest.commit)
+
+    async def append(self, state: State, commit: Commit) -> Loaded:
+        """The transaction and the fence in one. Raises Fenced, or tries until it knows."""
+        subject, data = layout.journal(commit.agent_id), await self._codec.encode(commit)
+        unsure = False
+        while True:
+            try:
+                seq, _ = await self._connection.append(subject, data, after=commit.prev)
+            except Unreachable:
+                unsure = True
+                await asyncio.sleep(0.2)
+                continue
+            except Conflict:
+                # A try that timed out may have been stored after all.
+                rival = await self.after(commit.agent_id, commit.prev) if unsure else None
+                if rival is None or rival.commit.id != commit.id:
+                    raise Fenced(commit.agent_id) from None
+                seq = rival.seq
+            return Loaded(fold(state, commit, seq), commit)
+
+    async def snapshot(self, state: State) -> None:
+        await self._snapshots.advance(state.agent_id, state, state.seq)
+
+    async def forget_before(self, state: State) -> None:
+        """The head stays, since purging it would reset the fence."""
+        await self.snapshot(state)
+        await self._connection.purge(layout.JOURNAL, layout.journal(state.agent_id), state.seq)
+
+    async def head(self, agent_id: str) -> Committed | None:
+        stored = await self._connection.last(layout.JOURNAL, layout.journal(agent_id))
+        return await self._decode(stored) if stored else None
+
+    async def at(self, seq: int) -> Committed | None:
+        stored = await self._connection.at(layout.JOURNAL, seq) if seq else None
+        return await self._decode(stored) if stored else None
+
+    async def after(self, agent_id: str, seq: int) -> Committed | None:
+        """The agent's next commit, which is the one whose address is `seq`."""
+        stored = await self._connection.next(layout.JOURNAL, layout.journal(agent_id), seq)
+        return await self._decode(stored) if stored else None
+
+    async def forwards(self, agent_id: str, after: int) -> AsyncGenerator[Committed]:
+        while entry := await self.after(agent_id, after):
+            after = entry.seq
+            yield entry
+
+    async def backwards(self, agent_id: str, upto: int | None = None) -> AsyncGenerator[Committed]:
+        entry = await self.after(agent_id, upto) if upto is not None else None
+        entry = await self.at(entry.commit.prev) if entry else await self.head(agent_id)
+        while entry:
+            yield entry
+            entry = await self.at(entry.commit.prev)
+
+    async def end(self) -> int:
+        return await self._connection.end(layout.JOURNAL)
+
+    async def follow(self, agent_id: str, after: int) -> AsyncGenerator[Committed]:
+        """Commits after a sequence, now and as they come, for one agent or `*`."""
+        news = asyncio.Event()
+
+        async def heard(_: object) -> None:
+            news.set()
+
+        self._connection.on_reconnect.add(news.set)
+        try:
+            async with self._connection.listen(layout.committed(agent_id), heard):
+                while True:
+                    news.clear()
+                    with contextlib.suppress(Unreachable):
+                        while entry := await self.after(agent_id, after):
+                            after = entry.seq
+                            yield entry
+                    # Announcements are not stored, so one can be lost.
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(news.wait(), RECHECK_SECONDS)
+        finally:
+            self._connection.on_reconnect.discard(news.set)
+
+    async def _decode(self, stored: Stored) -> Committed:
+        return Committed(stored.seq, await self._codec.decode(Commit, stored.data))

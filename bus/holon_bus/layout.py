@@ -1,0 +1,109 @@
+"""Every subject, stream, consumer and bucket that Holon keeps on the bus."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+from holon.messages import Lane
+
+DAY = 86_400
+NANOSECONDS = 10**9
+ACK_WAIT = 4
+"""Seconds after which a message comes back if its holder has gone quiet."""
+LANE_CAPACITY = 10_000
+
+INBOX = "HOLON_INBOX"
+JOURNAL = "HOLON_JOURNAL"
+JOBS = "HOLON_JOBS"
+TIMERS = "HOLON_TIMERS"
+EVENTS = "HOLON_EVENTS"
+INDEX = "HOLON_INDEX"
+BLOBS = "blobs"
+TIMERS_SUBJECT = "holon.timers"
+
+STREAMS: dict[str, dict[str, Any]] = {
+    INBOX: {
+        "subjects": ["holon.in.*.*"],
+        "retention": "workqueue",
+        "discard": "new",
+        "discard_new_per_subject": True,
+        "max_msgs_per_subject": LANE_CAPACITY,
+    },
+    JOURNAL: {
+        "subjects": ["holon.journal.*"],
+        # Only appends that pass the fence are announced, so readers need no consumer.
+        "republish": {"src": "holon.journal.*", "dest": "holon.committed.*", "headers_only": True},
+    },
+    JOBS: {"subjects": ["holon.jobs.*"], "retention": "workqueue"},
+    TIMERS: {"subjects": [TIMERS_SUBJECT], "retention": "workqueue"},
+    EVENTS: {"subjects": ["holon.events.*"], "duplicate_window": 7 * DAY * NANOSECONDS},
+    INDEX: {"subjects": ["holon.index.*"]},
+}
+
+BUCKETS: dict[str, float | None] = {
+    "agents": None,
+    "workitems": None,
+    "tasks": None,
+    "timers": None,
+    "asks": None,
+    "snapshots": None,
+    "routes": None,
+    "settings": None,
+    "receipts": 7 * DAY,
+}
+"""With how many seconds an entry is kept."""
+
+
+@dataclass(frozen=True)
+class Queue:
+    """A durable consumer that all workers of a role share."""
+
+    stream: str
+    name: str
+    subject: str
+
+
+DOORBELL = Queue(INBOX, "doorbell", "holon.in.*.*")
+ALARMS = Queue(TIMERS, "alarms", TIMERS_SUBJECT)
+ROUTER = Queue(EVENTS, "router", "holon.events.*")
+
+
+def jobs_queue(host: str) -> Queue:
+    return Queue(JOBS, f"host-{host}", f"holon.jobs.{host}")
+
+
+def lane(agent_id: str, name: Lane) -> str:
+    return f"holon.in.{agent_id}.{name}"
+
+
+def journal(agent_id: str) -> str:
+    return f"holon.journal.{agent_id}"
+
+
+def committed(agent_id: str) -> str:
+    return f"holon.committed.{agent_id}"
+
+
+def live(agent_id: str) -> str:
+    return f"holon.live.{agent_id}"
+
+
+def events(source: str) -> str:
+    return f"holon.events.{source}"
+
+
+def host_reads(host: str) -> str:
+    return f"holon.host.{host}"
+
+
+def claims(worker: str) -> str:
+    return f"holon.claims.{worker}"
+
+
+def token(text: str) -> str:
+    """Any text as one subject token or key, so that it can be neither wildcard nor separator."""
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
+
+
+def index(resource: str) -> str:
+    return f"holon.index.{token(resource)}"

@@ -1,0 +1,230 @@
+"""How each event changes state. Nothing is decided here: that is for `rules`."""
+
+from typing import Any, TypeVar
+
+from holon import events as ev
+from holon.exchange import Usage
+from holon.messages import RunOptions
+from holon.state import Closed, Instruction, OpenCall, State, Thread, Turn, Unread
+from holon.text import clip, headline, size
+from holon.work import GENERAL
+
+SEEN_IDS = 512
+MAX_UNREAD = 1000
+MAX_EVIDENCE = 200
+RECENTLY_CLOSED = 10
+INSTRUCTION_BYTES = 16_000
+MAX_INSTRUCTIONS = 100
+
+T = TypeVar("T")
+
+
+def fold(state: State, commit: ev.Commit, seq: int) -> State:
+    """The state after `commit`, which the journal stored at `seq`."""
+    state = state.fork()
+    for event in commit.events:
+        apply(state, event)
+    if any(isinstance(event, ev.BriefPosted) for event in commit.events):
+        state.last_brief = seq
+    state.seq, state.commits = seq, state.commits + 1
+    state.cursors, state.claim, state.alarm = dict(commit.cursors), commit.claim, commit.alarm
+    state.seen = (state.seen + commit.seen)[-SEEN_IDS:]
+    return state
+
+
+def apply(state: State, event: ev.AnyEvent) -> None:
+    match event:
+        case ev.AgentCreated(agent=agent):
+            state.agent, state.threads = agent, {GENERAL: Thread(id=GENERAL)}
+            state.tasks, state.closed, state.usage, state.last_brief = {}, (), Usage(), 0
+        case ev.AgentChanged(agent=agent):
+            state.agent = agent
+        case ev.WorkOpened(item=item, start=start):
+            state.items[item.id], state.threads[item.id] = item, start
+        case ev.WorkChanged(item=item):
+            state.items[item.id] = item
+        case ev.WorkClosed(item=item):
+            del state.items[item.id], state.threads[item.id]
+            summary = headline(item.report.text, 300) if item.report else ""
+            objective = headline(item.objective)
+            closed = Closed(id=item.id, state=item.state, objective=objective, summary=summary)
+            state.closed = (*state.closed, closed)[-RECENTLY_CLOSED:]
+        case ev.TaskChanged(task=task):
+            if (owner := task.work_item_id or GENERAL) in state.threads:
+                task_ids = _union(state.threads[owner].task_ids, (task.id,))
+                _change(state, owner, task_ids=task_ids)
+            _keep(state.tasks, task.id, task, task.ended_at is None)
+        case ev.TimerChanged(timer=timer):
+            _keep(state.timers, timer.id, timer, timer.status == "active")
+        case ev.AskChanged(ask=ask):
+            _keep(state.asks, ask.id, ask, ask.status == "open")
+        case ev.ParkingChanged(parked=parked):
+            state.parked = parked
+        case ev.TakenOver():
+            state.crashes = event.crashes
+            _change(state, event.thread, suspect=event.suspect)
+        case ev.TurnStarted():
+            thread = event.thread
+            state.turn = Turn(id=event.turn_id, home=thread, thread=thread, started=state.seq)
+            _change(state, event.thread, ready=None, wait=None)
+        case (
+            ev.TurnFocused() | ev.Replied() | ev.CallStarted() | ev.CallFinished() | ev.TurnEnded()
+        ):
+            assert state.turn is not None
+            _apply_to_turn(state, state.turn, event)
+        case ev.ThreadEvent():
+            state.threads[event.thread] = _thread_after(state, state.threads[event.thread], event)
+
+
+def _thread_after(state: State, thread: Thread, event: ev.ThreadEvent) -> Thread:
+    match event:
+        case ev.MessageAdmitted():
+            return _admit(thread, event, address=state.seq)
+        case ev.MessagesPassed(instructions=passed):
+            thread = thread.but(unread=thread.unread + tuple(i.ref for i in passed))
+            return _instruct(thread, passed, event.run if event.run.id else None)
+        case ev.MessageSetAside(message_id=aside):
+            return thread.but(
+                unread=tuple(u for u in thread.unread if u.id != aside),
+                instructions=tuple(i for i in thread.instructions if i.ref.id != aside),
+            )
+        case ev.MessagesQuieted(message_ids=ids):
+            return thread.but(
+                unread=tuple(u.but(wakes=False) if u.id in ids else u for u in thread.unread)
+            )
+        case ev.RunChanged(run=run):
+            return thread.but(run=run)
+        case ev.TodosPointedOut():
+            return thread.but(todos_pointed_out=True)
+        case ev.Woken(ready=ready):
+            return thread.but(ready=ready, wait=None, woken_from=thread.wait)
+        case ev.Waiting(wait=wait):
+            return thread.but(ready=None, wait=wait)
+        case ev.Followed(follow=follow):
+            return thread.but(follows=(*thread.follows, follow))
+        case ev.Rested():
+            unread = {u.id for u in thread.unread if u.wakes}
+            instructions = tuple(i for i in thread.instructions if i.ref.id in unread)
+            return thread.but(
+                instructions=instructions,
+                run=thread.run if instructions else RunOptions(),
+                began=None,
+                task_ids=(),
+                changed_files=(),
+            )
+    raise AssertionError(f"{type(event).__name__} has no fold")
+
+
+def _admit(thread: Thread, event: ev.MessageAdmitted, address: int) -> Thread:
+    message = event.message
+    ref = Unread(
+        id=message.id,
+        address=address,
+        size=size(message.text),
+        origin=message.origin.kind,
+        wakes=event.wakes,
+        priority=message.priority,
+        events_seq=event.events_seq,
+    )
+    unread, missed = (*thread.unread, ref), thread.missed
+    if message.origin.kind == "event" and len(unread) > MAX_UNREAD:
+        oldest = next(u for u in unread if u.origin == "event")
+        unread, missed = tuple(u for u in unread if u is not oldest), missed + 1
+    thread = thread.but(unread=unread, missed=missed)
+    if not message.from_operator:
+        return thread
+    instruction = Instruction(text=clip(message.text, INSTRUCTION_BYTES), ref=ref)
+    return _instruct(thread, (instruction,), event.run)
+
+
+def _instruct(thread: Thread, new: tuple[Instruction, ...], run: RunOptions | None) -> Thread:
+    """An operator spoke, which gives the thread a fresh start against every loop limit."""
+    kept = thread.instructions + new
+    if len(kept) > MAX_INSTRUCTIONS:
+        kept = kept[: MAX_INSTRUCTIONS // 2] + kept[-MAX_INSTRUCTIONS // 2 :]
+    run = run or thread.run.but(max_turns=None)
+    return thread.but(instructions=kept, run=run, rounds=0, streak=0, loose_turns=0, idle_turns=0)
+
+
+def _apply_to_turn(state: State, turn: Turn, event: ev.ThreadEvent) -> None:
+    match event:
+        case ev.TurnFocused():
+            state.turn = turn.but(thread=event.thread, over=False)
+            _change(state, event.thread, ready=None, history=turn.addresses)
+        case ev.Replied():
+            _reply(state, _file(state, turn), event)
+        case ev.CallStarted():
+            calls = tuple(
+                c.but(job_id=event.job_id, lookup=event.lookup) if c.call.id == event.call_id else c
+                for c in turn.calls
+            )
+            state.turn = turn.but(calls=calls)
+        case ev.CallFinished():
+            calls = tuple(c for c in turn.calls if c.call.id != event.result.call_id)
+            state.turn = _file(state, turn).but(calls=calls, over=turn.over or event.ends_turn)
+            state.crashes = 0
+            if event.changed and turn.thread in state.threads:
+                changed = _union(state.threads[turn.thread].changed_files, event.changed)
+                _change(state, turn.thread, changed_files=changed)
+        case ev.TurnEnded():
+            state.turn, state.crashes = None, 0
+            thread = state.threads.get(turn.thread)
+            if thread and event.outcome == "replied":
+                idle = 0 if turn.used_tools else thread.idle_turns + 1
+                loose = thread.loose_turns + 1
+                _change(state, thread.id, streak=0, loose_turns=loose, idle_turns=idle)
+            elif thread and event.outcome != "gave_way":
+                _change(state, thread.id, streak=0, loose_turns=0, idle_turns=0)
+
+
+def _reply(state: State, turn: Turn, event: ev.Replied) -> None:
+    thread, reply = state.threads[turn.thread], event.reply
+    shown_ids = {shown.id for shown in event.shown}
+    shown = [u for u in thread.unread if u.id in shown_ids]
+    unread = tuple(u for u in thread.unread if u.id not in shown_ids)
+    began = thread.began
+    if began is None:
+        began = min((u.events_seq for u in shown if u.wakes), default=None)
+    state.threads[thread.id] = thread.but(
+        unread=unread,
+        missed=0 if event.opening else thread.missed,
+        began=began,
+        rounds=thread.rounds + 1,
+        streak=thread.streak + 1,
+        suspect=thread.suspect and bool(unread),
+    )
+    state.turn = turn.but(
+        rounds=turn.rounds + 1,
+        opened=state.seq if event.opening else turn.opened,
+        calls=tuple(OpenCall(call=call) for call in reply.calls),
+        said=reply.text,
+        used_tools=turn.used_tools or bool(reply.calls),
+        answers_operator=turn.answers_operator or any(u.operator for u in shown),
+    )
+    state.crashes, state.usage = 0, state.usage + reply.usage
+    if item := state.items.get(thread.id):
+        state.items[item.id] = item.but(usage=item.usage + reply.usage)
+
+
+def _file(state: State, turn: Turn) -> Turn:
+    """Add the commit in the making to the history of the turn's threads."""
+    if turn.addresses[-1:] == (state.seq,):
+        return turn
+    for name in {turn.home, turn.thread} & state.threads.keys():
+        _change(state, name, history=(*state.threads[name].history, state.seq))
+    return turn.but(addresses=(*turn.addresses, state.seq))
+
+
+def _change(state: State, thread: str, **changes: Any) -> None:
+    state.threads[thread] = state.threads[thread].but(**changes)
+
+
+def _keep(records: dict[str, T], key: str, record: T, live: bool) -> None:
+    if live:
+        records[key] = record
+    else:
+        records.pop(key, None)
+
+
+def _union(old: tuple[str, ...], new: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(old + new))[-MAX_EVIDENCE:]

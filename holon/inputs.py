@@ -1,0 +1,216 @@
+"""What an agent's inbox holds. Commands are taken from operators alone."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from holon.agents import DEFAULT_HOST
+from holon.jobs import Outcome, RunCommand
+from holon.messages import Attachment, Origin, Priority, RunOptions
+from holon.records import Record
+from holon.settings import ModelName
+from holon.work import PlanStatus, Todo
+
+TEN_YEARS_MS = 10 * 366 * 86_400_000
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("must not be empty")
+    return text
+
+
+Line = Annotated[str, Field(max_length=20_000), AfterValidator(_not_blank)]
+Plan = Annotated[str, Field(max_length=200_000)]
+Todos = Annotated[tuple[Todo, ...], Field(max_length=200)]
+Milliseconds = Annotated[int, Field(ge=0, le=TEN_YEARS_MS)]
+
+
+class WorkFields(Record):
+    """Changes to a WorkItem. A field that is left out stays as it is."""
+
+    objective: Line | None = None
+    plan: Plan | None = None
+    plan_status: PlanStatus | None = None
+    todo_list: Todos | None = Field(None, description="Replaces the whole checklist.")
+    blocked_by: str | None = Field(
+        None, max_length=20_000, description="What stands in the way; empty to clear."
+    )
+
+
+class Schedule(Record):
+    """When a timer fires: after a delay, at a time, at intervals, or by a cron line."""
+
+    duration_ms: Milliseconds | None = None
+    at: datetime | None = None
+    interval_ms: Milliseconds | None = None
+    cron: str | None = None
+    timezone: str | None = None
+
+
+class Say(Record):
+    """Text for the model. With no address, `rules.delivery.addressee` picks the thread."""
+
+    kind: Literal["say"] = "say"
+    text: str
+    work_item_id: str | None = None
+    ask_id: str | None = None
+    priority: Priority = "normal"
+    attachments: tuple[Attachment, ...] = ()
+    run: RunOptions | None = None
+
+
+class Signal(Record):
+    """An outside event, routed to a thread that follows its resource."""
+
+    kind: Literal["signal"] = "signal"
+    thread: str
+    follow_id: str
+    resource: str
+    text: str
+
+
+class JobDone(Record):
+    kind: Literal["job_done"] = "job_done"
+    job_id: str
+    outcome: Outcome
+
+
+class Tick(Record):
+    """The alarm that was set for this time is due."""
+
+    kind: Literal["tick"] = "tick"
+    at: datetime
+
+
+class Recheck(Record):
+    """Settings or keys changed, so parked work may be able to go on."""
+
+    kind: Literal["recheck"] = "recheck"
+
+
+class Command(Record):
+    """An operator's request, whose acceptance or refusal the journal records."""
+
+
+class CreateAgent(Command):
+    kind: Literal["create_agent"] = "create_agent"
+    host: str = DEFAULT_HOST
+    temporary: bool = False
+
+
+class Control(Command):
+    kind: Literal["control"] = "control"
+    action: Literal["start", "stop", "abort", "delete"]
+
+
+class SetModel(Command):
+    kind: Literal["set_model"] = "set_model"
+    model: ModelName | None
+
+
+class OpenWork(Command):
+    kind: Literal["open_work"] = "open_work"
+    fields: WorkFields
+    workspace: str | None = None
+
+
+class ChangeWork(Command):
+    kind: Literal["change_work"] = "change_work"
+    work_item_id: str
+    fields: WorkFields
+
+
+class PickWork(Command):
+    kind: Literal["pick_work"] = "pick_work"
+    work_item_id: str
+
+
+class CloseWork(Command):
+    kind: Literal["close_work"] = "close_work"
+    work_item_id: str
+    state: Literal["completed", "cancelled"]
+    report_text: str = ""
+
+
+class StartTask(Command):
+    kind: Literal["start_task"] = "start_task"
+    summary: Line
+    command: RunCommand
+    work_item_id: str | None = None
+
+
+class FeedTask(Command):
+    kind: Literal["feed_task"] = "feed_task"
+    task_id: str
+    text: str
+    close: bool = False
+
+
+class StopTask(Command):
+    kind: Literal["stop_task"] = "stop_task"
+    task_id: str
+
+
+class UseWorkspace(Command):
+    """Attach a directory and make it the active one. None goes back to the AgentHome."""
+
+    kind: Literal["use_workspace"] = "use_workspace"
+    path: str | None
+
+
+class DropWorkspace(Command):
+    kind: Literal["drop_workspace"] = "drop_workspace"
+    workspace: str
+
+
+class SetTimer(Command):
+    kind: Literal["set_timer"] = "set_timer"
+    summary: Line
+    schedule: Schedule
+    work_item_id: str | None = None
+    open_work_item: bool = False
+
+
+class CancelTimer(Command):
+    kind: Literal["cancel_timer"] = "cancel_timer"
+    timer_id: str
+
+
+class DismissAsk(Command):
+    kind: Literal["dismiss_ask"] = "dismiss_ask"
+    ask_id: str
+
+
+Body = (
+    Say
+    | Signal
+    | JobDone
+    | Tick
+    | Recheck
+    | CreateAgent
+    | Control
+    | SetModel
+    | OpenWork
+    | ChangeWork
+    | PickWork
+    | CloseWork
+    | StartTask
+    | FeedTask
+    | StopTask
+    | UseWorkspace
+    | DropWorkspace
+    | SetTimer
+    | CancelTimer
+    | DismissAsk
+)
+
+
+class Input(Record):
+    id: str
+    created_at: datetime
+    origin: Origin
+    events_seq: int = 0
+    """The event stream's end when this was accepted: work that it starts hears later events."""
+    body: Annotated[Body, Field(discriminator="kind")]

@@ -1,0 +1,32 @@
+"""Reads that a tool call needs from outside the agent's state. The agent worker performs them."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from holon.jobs import Read
+from holon.records import Record
+
+
+class AskHost(Record):
+    kind: Literal["ask_host"] = "ask_host"
+    read: Read
+
+
+class RecallWork(Record):
+    """One WorkItem in full, or a list of those in a state."""
+
+    kind: Literal["recall_work"] = "recall_work"
+    id: str | None = None
+    state: str = "all"
+
+
+class RecallTasks(Record):
+    """One task, or a list of the latest."""
+
+    kind: Literal["recall_tasks"] = "recall_tasks"
+    id: str | None = None
+
+
+AnyLookup = AskHost | RecallWork | RecallTasks
+Lookup = Annotated[AnyLookup, Field(discriminator="kind")]

@@ -1,0 +1,28 @@
+"""Resources: the names of outside things that work can follow."""
+
+import re
+
+from holon.records import HolonError
+
+MAX_LENGTH = 512
+_GITHUB_URL = re.compile(
+    r"https?://(?:www\.)?github\.com/([\w.-]+/[\w.-]+?)(?:\.git)?"
+    r"(?:/(?:pull|issues)/(\d+)(?:[/?#].*)?|/commit/([0-9a-f]+)(?:[/?#].*)?|/?)",
+    re.IGNORECASE,
+)
+
+
+def canonical(resource: str) -> str:
+    """The one spelling of a resource that routes are kept under."""
+    resource = resource.strip()
+    if not resource or len(resource) > MAX_LENGTH or not resource.isprintable():
+        raise HolonError(
+            "invalid",
+            f"A resource is 1 to {MAX_LENGTH} printable characters.",
+            "For example deploy:staging or github:owner/repo#12.",
+        )
+    if url := _GITHUB_URL.fullmatch(resource):
+        repository, number, commit = url.groups()
+        resource = f"github:{repository}" + (f"#{number}" if number else "")
+        resource += f"@{commit}" if commit else ""
+    return resource.lower() if resource.lower().startswith("github:") else resource

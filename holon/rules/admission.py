@@ -1,0 +1,116 @@
+"""Admitting input: once, in order within its lane, and with the authority of its way in."""
+
+import hashlib
+
+from holon import inputs
+from holon.effects import DropRoute
+from holon.events import CommandAccepted, InputRefused
+from holon.jobs import Ending, Output
+from holon.messages import Lane, Message
+from holon.records import HolonError
+from holon.rules import calls, commands, deadlines, parking, tasks, turns
+from holon.rules.delivery import addressee, deliver, tell
+from holon.rules.operator_inbox import PARKED, ask, close_ask
+from holon.step import Step
+from holon.tools.tool import Done
+from holon.work import GENERAL
+
+
+def admit(step: Step, lane: Lane, seq: int, given: inputs.Input) -> None:
+    step.state.cursors[lane] = seq
+    digest = int.from_bytes(hashlib.blake2b(given.id.encode(), digest_size=7).digest())
+    if digest in step.state.seen or digest in step.seen:
+        return
+    if not isinstance(given.body, inputs.Tick | inputs.Recheck | inputs.JobDone):
+        step.seen.append(digest)  # Those three are harmless when repeated.
+    try:
+        with step.all_or_nothing():
+            _take(step, lane, given)
+    except HolonError as e:
+        step.emit(InputRefused(input_id=given.id, code=e.code, error=e.error, hint=e.hint))
+    except Exception as error:  # A fault of ours must not block the lane behind this input.
+        refuse(step, lane, seq, f"{given.id} failed inside Holon: {error!r}", given.id)
+
+
+def refuse(step: Step, lane: Lane, seq: int, why: str, input_id: str = "") -> None:
+    """Pass over an inbox message that cannot be taken, and tell the operator."""
+    step.state.cursors[lane] = seq
+    step.emit(InputRefused(input_id=input_id or f"{lane}.{seq}", code="invalid", error=why))
+    if step.state.exists:
+        ask(step, GENERAL, "unreadable", f"A message in the {lane} lane was set aside. {why}")
+
+
+def _take(step: Step, lane: Lane, given: inputs.Input) -> None:
+    body = given.body
+    if given.origin.lane != lane or (isinstance(body, inputs.Command) and lane != "operator"):
+        raise HolonError("forbidden", f"A {body.kind} by {given.origin.kind} came in {lane}.")
+    match body:
+        case inputs.Say():
+            _say(step, given, body)
+        case inputs.Signal():
+            _signal(step, given, body)
+        case inputs.JobDone():
+            _job_done(step, body, given.events_seq)
+        case inputs.Tick(at=at):
+            deadlines.ring(step, at, given.events_seq)
+        case inputs.Recheck():
+            parking.look_again(step)
+        case _:
+            subject = commands.obey(step, given)
+            accepted = CommandAccepted(
+                input_id=given.id, origin=given.origin, command=body.kind, subject=subject
+            )
+            step.emit(accepted)
+
+
+def _say(step: Step, given: inputs.Input, say: inputs.Say) -> None:
+    """What was meant for an item or ask that has closed since goes to the general conversation."""
+    state, by_operator = step.state, given.origin.kind == "operator"
+    if not state.exists:
+        raise HolonError("not_found", f"There is no agent {state.agent_id}.")
+    thread = say.work_item_id or (addressee(state) if by_operator and not say.ask_id else GENERAL)
+    if answered := state.asks.get(say.ask_id or "") if by_operator else None:
+        close_ask(step, answered, answered_by=given.origin.name or "operator")
+        if answered.topic == PARKED:
+            parking.look_again(step, call_anyway=True)
+    if thread not in state.threads:
+        tell(step, GENERAL, f"The next message was meant for {thread}, which is no longer open.")
+        thread = GENERAL
+    message = Message(
+        id=given.id,
+        created_at=given.created_at,
+        origin=given.origin,
+        text=say.text,
+        priority="next" if say.priority == "interject" and not by_operator else say.priority,
+        attachments=say.attachments,
+    )
+    if message.priority == "interject":
+        turns.interrupt(step, "The operator interjected.")
+    run = say.run.but(id=given.id) if say.run and by_operator else None
+    deliver(step, thread, message, events_seq=given.events_seq, run=run)
+
+
+def _signal(step: Step, given: inputs.Input, signal: inputs.Signal) -> None:
+    thread = step.state.threads.get(signal.thread) if step.state.exists else None
+    if thread is None or all(follow.id != signal.follow_id for follow in thread.follows):
+        step.effects.append(DropRoute(follow_id=signal.follow_id, resource=signal.resource))
+        return
+    text = signal.text
+    message = Message(id=given.id, created_at=given.created_at, origin=given.origin, text=text)
+    deliver(step, thread.id, message, events_seq=given.events_seq)
+
+
+def _job_done(step: Step, done: inputs.JobDone, events_seq: int) -> None:
+    """A repeated result finds neither a task nor a call, and changes nothing."""
+    call, task = calls.call_for_job(step, done.job_id), step.state.tasks.get(done.job_id)
+    if task is None:
+        if call:
+            calls.conclude(step, call, done.outcome)
+        return
+    output = done.outcome.output or Output(ending=Ending(status="failed", detail=done.outcome.text))
+    task = tasks.record_output(step, task, output)
+    if call:
+        ok = task.status in ("completed", "running")
+        calls.finish(step, call, Done(tasks.describe(task, output), ok=ok))
+    elif task.ended_at and step.state.exists:
+        tasks.pass_on(step, task, output, events_seq)

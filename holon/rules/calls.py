@@ -1,0 +1,86 @@
+"""A reply's tool calls. They run in order, except that neighbouring reads run together."""
+
+from holon import tools
+from holon.events import CallFinished, CallStarted
+from holon.exchange import Call, CallResult
+from holon.jobs import RESULT_CHARS, Outcome
+from holon.records import HolonError
+from holon.rules import tasks
+from holon.state import OpenCall
+from holon.step import Step
+from holon.text import clip
+from holon.tools.tool import Answer, Done, Sent
+
+
+def start_calls(step: Step, families: frozenset[str]) -> None:
+    reading = False
+    for open_call in step.turn.calls:
+        call = open_call.call
+        if open_call.job_id or (reading and not open_call.lookup and not tools.only_reads(call)):
+            return
+        if not open_call.lookup:
+            _attempt(step, call, None, families)
+        still_open = next((c for c in step.turn.calls if c.call.id == call.id), None)
+        if still_open and (still_open.job_id or not tools.only_reads(call)):
+            return
+        reading = reading or still_open is not None
+
+
+def call_for_job(step: Step, job_id: str) -> Call | None:
+    calls = step.state.turn.calls if step.state.turn else ()
+    return next((c.call for c in calls if c.job_id == job_id), None)
+
+
+def conclude(step: Step, call: Call, outcome: Outcome) -> None:
+    """A started call's job or lookup has an outcome."""
+    _attempt(step, call, outcome, frozenset())
+
+
+def finish(step: Step, call: Call, done: Done) -> None:
+    text = clip(done.text, RESULT_CHARS + 500)
+    result = CallResult(call_id=call.id, name=call.name, text=text, ok=done.ok)
+    event = CallFinished(
+        thread=step.turn.thread, result=result, changed=done.changed, ends_turn=done.ends_turn
+    )
+    step.emit(event)
+
+
+def cut_off(step: Step, why: str, *, stop_commands: bool) -> None:
+    """Give every open call a result that says truly how far it got."""
+    for open_call in step.turn.calls:
+        text = _how_far(step, open_call, stop_commands)
+        finish(step, open_call.call, Done(f"{why} {text}", ok=False))
+
+
+def _how_far(step: Step, open_call: OpenCall, stop_commands: bool) -> str:
+    if open_call.job_id is None:
+        return "This call was not run."
+    task = step.state.tasks.get(open_call.job_id)
+    if task is None:
+        return "This call was already sent, so its outcome is unknown: check before you repeat it."
+    tasks.to_background(step, task)
+    if stop_commands:
+        tasks.stop(step, task.id, quiet=True)
+        return f"The command ({task.id}) is being stopped, and may have done part of its work."
+    return f"The command runs on in the background as {task.id}; its result will come as a message."
+
+
+def _attempt(step: Step, call: Call, outcome: Outcome | None, families: frozenset[str]) -> None:
+    answer: Answer
+    try:
+        with step.all_or_nothing():
+            if outcome is None:
+                answer = tools.start(step, call, families)
+            else:
+                answer = tools.finish(step, call, outcome)
+    except HolonError as error:
+        answer = Done(f"Error: {error}", ok=False)
+    except Exception as error:  # A fault of ours must not wedge the agent on this call for ever.
+        answer = Done(f"Error: {call.name} failed inside Holon: {error!r}", ok=False)
+    started = CallStarted(thread=step.turn.thread, call_id=call.id, name=call.name)
+    if isinstance(answer, Done):
+        finish(step, call, answer)
+    elif isinstance(answer, Sent):
+        step.emit(started.but(job_id=answer.job_id))
+    else:
+        step.emit(started.but(lookup=answer))

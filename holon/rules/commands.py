@@ -1,0 +1,156 @@
+"""Operators' commands."""
+
+from holon import inputs
+from holon.agents import MAIN, Agent
+from holon.effects import Forget
+from holon.events import AgentChanged, AgentCreated
+from holon.jobs import RetireHome, SendInput
+from holon.messages import Message
+from holon.records import HolonError
+from holon.rules import parking, tasks, timers, turns, work_items, workspaces
+from holon.rules.delivery import deliver, tell, wake
+from holon.rules.operator_inbox import close_asks, dismiss
+from holon.state import Thread
+from holon.step import Step
+from holon.work import GENERAL
+
+
+def obey(step: Step, given: inputs.Input) -> str:
+    """Carry a command out, or raise HolonError. Returns the id of what it made or changed."""
+    command = given.body
+    if isinstance(command, inputs.CreateAgent):
+        return _create_agent(step, command)
+    agent = step.agent
+    match command:
+        case inputs.Control(action=action):
+            _control(step, action)
+        case inputs.SetModel(model=model):
+            step.emit(AgentChanged(agent=agent.but(model=model)))
+            parking.look_again(step)
+        case inputs.OpenWork():
+            return _open_work(step, given, command)
+        case inputs.ChangeWork():
+            return _change_work(step, given, command)
+        case inputs.PickWork(work_item_id=picked):
+            work_items.open_item(step.state, picked)
+            tell(step, picked, "The operator asks you to take this WorkItem up now.")
+            wake(step, picked, "the operator picked it", "next")
+            return picked
+        case inputs.CloseWork():
+            return _close_work(step, command)
+        case inputs.StartTask():
+            thread = _thread(step, command.work_item_id)
+            return tasks.start(step, thread, command.command, command.summary).id
+        case inputs.FeedTask(task_id=task_id):
+            tasks.live_task(step.state, task_id)
+            return step.send_job(SendInput(task_id=task_id, text=command.text, close=command.close))
+        case inputs.StopTask(task_id=task_id):
+            task = tasks.live_task(step.state, task_id)
+            tasks.stop(step, task_id, quiet=task.work_item_id is None)
+            return task_id
+        case inputs.UseWorkspace(path=path):
+            if path is not None:
+                workspaces.attach(step, path)
+            workspaces.activate(step, path)
+        case inputs.DropWorkspace():
+            workspaces.detach(step, workspaces.find(step, command.workspace))
+        case inputs.SetTimer(summary=summary, schedule=schedule, open_work_item=opens):
+            thread = _thread(step, command.work_item_id)
+            return timers.create(step, thread, summary, schedule, open_work_item=opens).id
+        case inputs.CancelTimer(timer_id=timer_id):
+            timers.cancel(step, timer_id)
+            return timer_id
+        case inputs.DismissAsk(ask_id=ask_id):
+            dismiss(step, ask_id, given.origin.name or "operator")
+    return agent.id
+
+
+def retire_if_done(step: Step) -> None:
+    """A temporary agent goes once it has worked and has nothing left. Its records stay."""
+    state, general = step.state, step.state.threads[GENERAL]
+    busy = state.turn or state.items or state.tasks or state.timers or state.asks
+    worked = general.history or general.unread
+    resting = not (general.ready or general.wait)
+    if state.exists and step.agent.temporary and worked and resting and not busy:
+        _retire(step)
+
+
+def _create_agent(step: Step, command: inputs.CreateAgent) -> str:
+    agent_id = step.state.agent_id
+    if step.state.exists:
+        raise HolonError("conflict", f"The agent {agent_id} already exists.")
+    if step.state.agent:
+        step.effects.append(Forget())
+    agent = Agent(id=agent_id, host=command.host, temporary=command.temporary, created_at=step.now)
+    step.emit(AgentCreated(agent=agent))
+    return agent_id
+
+
+def _control(step: Step, action: str) -> None:
+    if action == "start":
+        step.emit(AgentChanged(agent=step.agent.but(status="active")))
+        parking.look_again(step, call_anyway=True)
+    elif action == "stop":
+        turns.interrupt(step, "The operator stopped the agent.")
+        parking.unpark(step)
+        step.emit(AgentChanged(agent=step.agent.but(status="stopped")))
+    elif action == "delete":
+        _delete(step)
+    elif step.state.turn:
+        turns.abort(step)
+
+
+def _delete(step: Step) -> None:
+    if step.agent.id == MAIN:
+        raise HolonError("conflict", "The default agent cannot be deleted.", "Stop it instead.")
+    turns.interrupt(step, "The operator deleted the agent.")
+    parking.unpark(step)
+    for item in list(step.state.items.values()):
+        work_items.close(step, item, "cancelled", "The agent was deleted.")
+    for task_id in list(step.state.tasks):
+        tasks.stop(step, task_id, quiet=True)
+    for timer_id in list(step.state.timers):
+        timers.cancel(step, timer_id)
+    close_asks(step, GENERAL)
+    _retire(step)
+    step.effects.append(Forget())
+
+
+def _retire(step: Step) -> None:
+    step.send_job(RetireHome())
+    step.emit(AgentChanged(agent=step.agent.but(status="deleted")))
+
+
+def _open_work(step: Step, given: inputs.Input, command: inputs.OpenWork) -> str:
+    start = Thread(id=step.new_id("work"), began=given.events_seq)
+    workspace = command.workspace or step.agent.active_workspace
+    item = work_items.create(step, command.fields, workspace, start)
+    _say(step, given, item.id, item.objective)
+    return item.id
+
+
+def _change_work(step: Step, given: inputs.Input, command: inputs.ChangeWork) -> str:
+    item = work_items.open_item(step.state, command.work_item_id)
+    changed = work_items.change(step, item, **work_items.given(command.fields))
+    if changed != item:
+        fields = command.fields.model_dump_json(exclude_none=True)
+        _say(step, given, item.id, f"I changed this WorkItem: {fields}")
+    return item.id
+
+
+def _close_work(step: Step, command: inputs.CloseWork) -> str:
+    item = work_items.open_item(step.state, command.work_item_id)
+    if step.state.in_turn(item.id):
+        turns.interrupt(step, f"The operator closed {item.id}.")
+    text = command.report_text or f"{command.state.capitalize()} by the operator."
+    work_items.close(step, item, command.state, text)
+    return item.id
+
+
+def _say(step: Step, given: inputs.Input, thread: str, text: str) -> None:
+    message = Message(id=given.id, created_at=given.created_at, origin=given.origin, text=text)
+    deliver(step, thread, message, events_seq=given.events_seq)
+
+
+def _thread(step: Step, work_item_id: str | None) -> str:
+    return work_items.open_item(step.state, work_item_id).id if work_item_id else GENERAL

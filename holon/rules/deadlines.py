@@ -1,0 +1,88 @@
+"""Everything that happens by the clock. An agent sets one alarm, for its earliest deadline."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from holon.effects import SetAlarm
+from holon.events import TimerChanged, Waiting
+from holon.inputs import WorkFields
+from holon.messages import Message, Origin
+from holon.rules import parking, timers, work_items
+from holon.rules.delivery import deliver, tell
+from holon.rules.operator_inbox import SILENCE, ask
+from holon.state import State, Thread
+from holon.step import Step
+from holon.work import GENERAL, Timer, Wait
+
+
+def set_alarm(step: Step) -> None:
+    """A later alarm is left standing: when it rings to no purpose, it costs one commit."""
+    earliest = min(deadlines(step.state), default=None)
+    if earliest and (step.state.alarm is None or earliest < step.state.alarm):
+        step.state.alarm = earliest
+        step.effects.append(SetAlarm(at=earliest))
+
+
+def deadlines(state: State) -> Iterator[datetime]:
+    waits = [thread.wait for thread in state.threads.values() if thread.wait]
+    yield from (wait.recheck_at for wait in waits if wait.recheck_at)
+    yield from (wait.remind_at for wait in waits if wait.remind_at)
+    yield from (timer.next_fire_at for timer in state.timers.values() if timer.next_fire_at)
+    if state.parked and state.parked.until:
+        yield state.parked.until
+
+
+def ring(step: Step, at: datetime, events_seq: int) -> None:
+    """The alarm for `at` rang. It is believed even if this worker's clock is behind."""
+    now = max(step.now, at)
+    if step.state.alarm and step.state.alarm <= now:
+        step.state.alarm = None
+    for timer in list(step.state.timers.values()):
+        if timer.next_fire_at and timer.next_fire_at <= now:
+            _fire(step, timers.fired(timer, now), events_seq)
+    for thread in list(step.state.threads.values()):
+        if thread.wait:
+            _look_at(step, thread.id, thread.wait, now, events_seq)
+    if (parked := step.state.parked) and parked.until and parked.until <= now:
+        parking.look_again(step)
+
+
+def _look_at(step: Step, thread: str, wait: Wait, now: datetime, events_seq: int) -> None:
+    if wait.recheck_at and wait.recheck_at <= now:
+        step.emit(Waiting(thread=thread, wait=wait.but(recheck_at=None)))
+        text = f"It is time to look again. You were waiting for: {wait.reason}"
+        tell(step, thread, text, wakes=True, events_seq=events_seq)
+    elif wait.remind_at and wait.remind_at <= now:
+        step.emit(Waiting(thread=thread, wait=wait.but(remind_at=None)))
+        what = wait.resource or "an outside event"
+        ask(step, thread, SILENCE, f"Nothing has come from {what} for a day: {wait.reason}")
+
+
+def _fire(step: Step, timer: Timer, events_seq: int) -> None:
+    """A fire whose forerunner is still unread is merged into it."""
+    step.emit(TimerChanged(timer=timer))
+    threads = step.state.threads
+    message = Message(
+        id=f"{_fire_prefix(timer)}{timer.fire_count}",
+        created_at=step.now,
+        origin=Origin(kind="timer", name=timer.id),
+        text=f"{timer.id} fired: {timer.summary}",
+    )
+    targets = [t.id for t in threads.values() if t.wait and t.wait.resource == timer.id]
+    if not timer.open_work_item:
+        targets.append(timer.work_item_id or GENERAL)
+    elif not any(_has_unread_fire(thread, timer) for thread in threads.values()):
+        start = Thread(id=step.new_id("work"), began=events_seq)
+        fields = WorkFields(objective=timer.summary)
+        targets.append(work_items.create(step, fields, step.state.root(GENERAL), start).id)
+    for target in dict.fromkeys(targets):
+        if not _has_unread_fire(step.state.threads[target], timer):
+            deliver(step, target, message, events_seq=events_seq)
+
+
+def _has_unread_fire(thread: Thread, timer: Timer) -> bool:
+    return any(unread.id.startswith(_fire_prefix(timer)) for unread in thread.unread)
+
+
+def _fire_prefix(timer: Timer) -> str:
+    return f"msg_{timer.id.removeprefix('timer_')}-"

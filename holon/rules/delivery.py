@@ -1,0 +1,100 @@
+"""Which thread a message goes to, and whether it wakes."""
+
+from holon.events import MessageAdmitted, Waiting, Woken
+from holon.messages import PRIORITIES, RUNTIME, Message, Origin, Priority, RunOptions
+from holon.rules.operator_inbox import (
+    OUT_OF_TURNS,
+    QUESTION,
+    SILENCE,
+    STUCK,
+    ask,
+    close_asks,
+)
+from holon.state import Ready, State, Thread, Unread
+from holon.step import Step
+from holon.text import headline
+from holon.work import GENERAL, Wait
+
+
+def addressee(state: State) -> str:
+    """Where an operator's message goes when it names no item and no ask."""
+    askers = {a.thread for a in state.asks.values() if a.kind == "question"}
+    return askers.pop() if len(askers) == 1 else GENERAL
+
+
+def deliver(
+    step: Step,
+    thread: str,
+    message: Message,
+    *,
+    wakes: bool = True,
+    events_seq: int = 0,
+    run: RunOptions | None = None,
+) -> None:
+    event = MessageAdmitted(
+        thread=thread, message=message, wakes=wakes, events_seq=events_seq, run=run
+    )
+    step.emit(event)
+    cause = f"{message.origin.kind}: {headline(message.text)}"
+    wait = step.state.threads[thread].wait
+    if message.from_operator:
+        close_asks(step, thread, QUESTION, answered_by=message.origin.name or "operator")
+    if wakes and (message.from_operator or not (wait and wait.held)):
+        wake(step, thread, cause, message.priority)
+
+
+def tell(
+    step: Step,
+    thread: str,
+    text: str,
+    origin: Origin = RUNTIME,
+    *,
+    wakes: bool = False,
+    events_seq: int = 0,
+) -> None:
+    """Deliver a message that the runtime wrote."""
+    message = Message(id=step.new_id("msg"), created_at=step.now, origin=origin, text=text)
+    deliver(step, thread, message, wakes=wakes, events_seq=events_seq)
+
+
+def wake(step: Step, thread: str, cause: str, priority: Priority = "normal") -> None:
+    """Queue a thread for a turn. One that has the turn is looked at again when the turn ends."""
+    ready = step.state.threads[thread].ready
+    if step.state.in_turn(thread) or (ready and rank(ready.priority) <= rank(priority)):
+        return
+    since = ready.since if ready else step.now
+    step.emit(Woken(thread=thread, ready=Ready(priority=priority, since=since, cause=cause)))
+    close_asks(step, thread, STUCK, SILENCE, OUT_OF_TURNS)
+
+
+def wake_for_unread(step: Step, thread: str) -> None:
+    """Wake a thread for what came while it had the turn."""
+    if waking := [u for u in step.state.threads[thread].unread if u.wakes]:
+        if any(u.operator for u in waking):
+            close_asks(step, thread, QUESTION)
+        priority = min((u.priority for u in waking), key=rank)
+        wake(step, thread, "input that came during its last turn", priority)
+
+
+def hand_to_operator(
+    step: Step, thread: str, reason: str, *, topic: str = STUCK, held: bool = True
+) -> None:
+    """The thread cannot go on by itself: it waits in the inbox, with the reason."""
+    wait = Wait(wake="operator_input", reason=reason, since=step.now, held=held)
+    step.emit(Waiting(thread=thread, wait=wait))
+    ask(step, thread, topic, reason)
+
+
+def next_batch(thread: Thread, budget: int) -> tuple[Unread, ...]:
+    """The unread messages for the next request: operators' first, within `budget` bytes."""
+    chosen: set[str] = set()
+    for unread in sorted(thread.unread, key=lambda u: not u.operator):
+        budget -= unread.size + 150  # its envelope
+        if chosen and (budget < 0 or thread.suspect):
+            break
+        chosen.add(unread.id)
+    return tuple(u for u in thread.unread if u.id in chosen)
+
+
+def rank(priority: Priority) -> int:
+    return PRIORITIES.index(priority)

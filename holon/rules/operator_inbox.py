@@ -1,0 +1,75 @@
+"""Telling the operator: briefs to read, and asks to act on."""
+
+from typing import Literal
+
+from holon.events import AskChanged, BriefPosted
+from holon.records import HolonError
+from holon.step import Step
+from holon.work import Ask, Brief, item_id
+
+QUESTION = "question"
+STUCK = "stuck"
+PARKED = "parked"
+SILENCE = "silence"
+OUT_OF_TURNS = "out_of_turns"
+
+
+def post_brief(
+    step: Step, thread: str, kind: Literal["result", "question", "failure"], text: str
+) -> None:
+    brief = Brief(
+        id=step.new_id("brief"),
+        agent_id=step.state.agent_id,
+        work_item_id=item_id(thread),
+        kind=kind,
+        text=text,
+        run_id=step.state.threads[thread].run.id,
+        created_at=step.now,
+    )
+    step.emit(BriefPosted(brief=brief))
+
+
+def ask(step: Step, thread: str, topic: str, text: str) -> Ask:
+    """Put something in the inbox, unless it is there already."""
+    if old := step.state.open_ask(thread, topic):
+        if old.text == text:
+            return old
+        close_ask(step, old)
+    new = Ask(
+        id=step.new_id("ask"),
+        agent_id=step.state.agent_id,
+        work_item_id=item_id(thread),
+        kind="question" if topic == QUESTION else "attention",
+        topic=topic,
+        text=text,
+        created_at=step.now,
+    )
+    step.emit(AskChanged(thread=thread, ask=new))
+    if topic != SILENCE:
+        post_brief(step, thread, "question" if topic == QUESTION else "failure", text)
+    return new
+
+
+def close_ask(step: Step, ask: Ask, answered_by: str | None = None) -> None:
+    status = "withdrawn" if answered_by is None else "answered"
+    step.emit(AskChanged(thread=ask.thread, ask=ask.but(status=status, decided_by=answered_by)))
+
+
+def close_asks(step: Step, thread: str, *topics: str, answered_by: str | None = None) -> None:
+    """Close a thread's asks on these topics, or all of them."""
+    for open_ask in list(step.state.asks.values()):
+        if open_ask.thread == thread and (not topics or open_ask.topic in topics):
+            close_ask(step, open_ask, answered_by)
+
+
+def dismiss(step: Step, ask_id: str, by: str) -> None:
+    """An ask that work waits on stays, or that work would stall unseen."""
+    notice = step.state.asks.get(ask_id)
+    if notice is None:
+        raise HolonError("conflict", f"{ask_id} is no longer open.")
+    if notice.topic in (QUESTION, STUCK, PARKED, OUT_OF_TURNS) and (
+        notice.work_item_id or notice.topic == PARKED
+    ):
+        hint = "Answer it, or cancel the work."
+        raise HolonError("conflict", f"Work is waiting on {ask_id}.", hint)
+    close_ask(step, notice, answered_by=by)

@@ -1,0 +1,45 @@
+"""Workers that die holding a claim, and finding the message that kills them.
+
+One crash ends every turn on that worker, so a thread is first only suspected. It then runs alone
+on a worker, one message at a time, and only a message that still kills is set aside.
+"""
+
+from holon.events import MessageSetAside, TakenOver
+from holon.rules import turns
+from holon.rules.delivery import next_batch, tell
+from holon.rules.operator_inbox import ask
+from holon.state import State
+from holon.step import Step
+
+CRASHES_TO_SUSPECT = 2
+CRASHES_ALONE = 3
+
+
+def runs_alone(state: State) -> bool:
+    thread = state.threads.get(state.turn.thread) if state.turn else None
+    return thread is not None and thread.suspect
+
+
+def take_over(step: Step) -> None:
+    thread = step.state.threads.get(step.turn.thread) if step.state.turn else None
+    if thread is None:
+        return
+    crashes = step.state.crashes + 1
+    if crashes < (CRASHES_ALONE if thread.suspect else CRASHES_TO_SUSPECT):
+        step.emit(TakenOver(thread=thread.id, crashes=crashes, suspect=thread.suspect))
+        return
+    step.emit(TakenOver(thread=thread.id, crashes=0, suspect=True))
+    if not thread.suspect:
+        return
+    batch = () if step.turn.calls else next_batch(thread, 0)
+    if not batch:
+        turns.fail(step, "Workers keep dying on this turn. `holon daemon logs` may say why.")
+        return
+    culprit = batch[0].id
+    step.emit(MessageSetAside(thread=thread.id, message_id=culprit))
+    text = (
+        f"Message {culprit} was set aside, because a worker died each time it was tried. "
+        "`holon transcript` shows it, and `holon daemon logs` may say why."
+    )
+    ask(step, thread.id, f"set_aside:{culprit}", text)
+    tell(step, thread.id, f"Message {culprit} could not be read; the operator has been told.")

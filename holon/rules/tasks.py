@@ -1,0 +1,90 @@
+"""Commands as tasks: starting and stopping them, and passing their results on."""
+
+from holon.events import TaskChanged
+from holon.jobs import Output, RunCommand, StopCommand
+from holon.messages import Origin
+from holon.records import HolonError
+from holon.rules.delivery import tell
+from holon.state import State
+from holon.step import Step
+from holon.text import clip, headline
+from holon.work import GENERAL, Task, item_id
+
+
+def live_task(state: State, task_id: str) -> Task:
+    if task := state.tasks.get(task_id):
+        return task
+    raise HolonError("conflict", f"{task_id} is not a running task: it has ended, or is unknown.")
+
+
+def start(step: Step, thread: str, command: RunCommand, summary: str = "") -> Task:
+    """A command with a summary is an operator's, and in the background from the start."""
+    root = step.state.root(thread)
+    task = Task(
+        id=step.new_id("task"),
+        agent_id=step.agent.id,
+        work_item_id=item_id(thread),
+        summary=headline(summary or command.cmd),
+        cmd=clip(command.cmd, 2000),
+        workdir=command.workdir or root,
+        background=bool(summary),
+        created_at=step.now,
+    )
+    step.emit(TaskChanged(task=task))
+    step.send_job(command, root, job_id=task.id)
+    return task
+
+
+def stop(step: Step, task_id: str, *, quiet: bool) -> str:
+    """Returns the id of the job that stops it."""
+    task = live_task(step.state, task_id)
+    step.emit(TaskChanged(task=task.but(status="cancelling", quiet=quiet)))
+    return step.send_job(StopCommand(task_id=task_id))
+
+
+def to_background(step: Step, task: Task) -> Task:
+    task = task.but(background=True)
+    step.emit(TaskChanged(task=task))
+    return task
+
+
+def record_output(step: Step, task: Task, output: Output) -> Task:
+    """Take the host's word that the command runs on, or has ended."""
+    if ending := output.ending:
+        changed = task.but(**dict(ending), ended_at=step.now)
+    else:
+        changed = task.but(background=True)
+        changed = changed.but(status="running") if task.status == "queued" else changed
+    if changed != task:
+        step.emit(TaskChanged(task=changed))
+    return changed
+
+
+def pass_on(step: Step, task: Task, output: Output, events_seq: int) -> None:
+    """Give a background task's result to whoever waits for it, and to its own thread."""
+    threads = step.state.threads
+    waiters = [t.id for t in threads.values() if t.wait and t.wait.resource == task.id]
+    text, origin = describe(task, output), Origin(kind="task", name=task.id)
+    for waiter in waiters:
+        tell(step, waiter, text, origin, wakes=True, events_seq=events_seq)
+    owner = task.work_item_id or GENERAL
+    if owner in threads and owner not in waiters and not (waiters and owner == GENERAL):
+        wait = threads[owner].wait
+        awaited = wait is not None and wait.wake == "task_result" and wait.resource is None
+        tell(step, owner, text, origin, wakes=awaited or not task.quiet, events_seq=events_seq)
+
+
+def standing(task: Task) -> str:
+    exit_status = "" if task.exit_status is None else f" with exit status {task.exit_status}"
+    detail = f" ({task.detail})" if task.detail else ""
+    return f"{task.id} `{task.summary}`: {task.status}{exit_status}{detail}"
+
+
+def describe(task: Task, output: Output) -> str:
+    shown = f"Output:\n{output.text}" if output.text else "No output."
+    if task.ended_at:
+        return f"{standing(task)}\n{shown}"
+    return (
+        f"Still running in the background as {task.id}. Its result will come to you as a message; "
+        f'to sleep until then, call WaitFor(wake="task_result", resource="{task.id}").\n{shown}'
+    )

@@ -1,0 +1,219 @@
+"""Turns: whose is next, what a reply does, and how a turn ends.
+
+    ready thread -> turn -> model call -> reply -> tool calls -> model call -> ...
+
+One turn runs at a time. It ends when the model replies without a call, waits, or closes its item,
+and at a tool boundary it gives way to more urgent work.
+"""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from holon import events as ev
+from holon.exchange import Failure, Reply
+from holon.jobs import Outcome
+from holon.lookups import AnyLookup
+from holon.rules import calls, deadlines, parking
+from holon.rules.delivery import hand_to_operator, rank, tell, wake, wake_for_unread
+from holon.rules.operator_inbox import OUT_OF_TURNS, post_brief
+from holon.state import State, Thread
+from holon.step import Step
+from holon.tools.tool import Done
+from holon.work import GENERAL, Wait
+
+FAIR_ROUNDS = 20
+MAX_ROUNDS = 200
+MAX_IDLE_TURNS = 3
+MAX_LOOSE_TURNS = 8
+
+
+@dataclass(frozen=True)
+class Want:
+    """Work for the claim's holder: a model call, or the lookup of one tool call."""
+
+    turn_id: str
+    round: int
+    call_id: str | None = None
+
+
+def wanted(state: State) -> dict[Want, AnyLookup | None]:
+    turn = state.turn
+    if turn is None or (state.parked and state.parked.until):
+        return {}
+    if not turn.calls:
+        return {Want(turn.id, turn.rounds): None}
+    return {Want(turn.id, turn.rounds, c.call.id): c.lookup for c in turn.calls if c.lookup}
+
+
+def advance(step: Step, families: frozenset[str], *, at_boundary: bool = False) -> None:
+    """Move on until the agent needs a model, a host or new input.
+
+    `at_boundary` says that no model call is under way, so giving way would waste nothing.
+    """
+    while step.state.exists and step.agent.status == "active":
+        if step.state.turn is None:
+            if not _start_turn(step):
+                parking.unpark(step)
+                break
+            at_boundary = True
+        if step.turn.calls:
+            calls.start_calls(step, families)
+            if step.turn.calls:
+                break
+        at_boundary = at_boundary or any(isinstance(e, ev.CallFinished) for e in step.events)
+        if not (at_boundary and _end_at_boundary(step)):
+            break
+    deadlines.set_alarm(step)
+
+
+def on_reply(
+    step: Step, reply: Reply, shown: tuple[ev.Shown, ...], opening: ev.Opening | None
+) -> None:
+    thread = step.turn.thread
+    parking.unpark(step)
+    step.emit(
+        ev.Replied(thread=thread, turn_id=step.turn.id, opening=opening, shown=shown, reply=reply)
+    )
+    if reply.cut_short and reply.calls:
+        text = "Not run: your reply hit the output limit. Make the call again, in smaller pieces."
+        calls.finish(step, reply.calls[-1], Done(text, ok=False))
+    elif not reply.calls and not reply.text.strip():
+        cause = "used up its output limit" if reply.cut_short else "keeps replying"
+        fail(step, f"The model {reply.model} {cause} with no text and no tool call.")
+    elif not reply.calls:
+        note = "\n\n[The reply was cut short at the model's output limit.]"
+        if thread == GENERAL or step.turn.answers_operator:
+            post_brief(step, thread, "result", reply.text + (note if reply.cut_short else ""))
+        if reply.cut_short:
+            tell(step, thread, "Your last reply was cut short at the output limit.")
+        _end(step, "replied")
+
+
+def on_failure(step: Step, failure: Failure) -> None:
+    if failure.kind == "setup" or failure.kind == "unavailable":
+        parking.park(step, failure.kind, failure.text, failure.fingerprint, failure.retry_after)
+    else:
+        fail(step, failure.text)
+
+
+def on_lookup(step: Step, call_id: str, outcome: Outcome) -> None:
+    parking.unpark(step)
+    call = next(c.call for c in step.turn.calls if c.call.id == call_id)
+    calls.conclude(step, call, outcome)
+
+
+def fail(step: Step, text: str) -> None:
+    thread = step.turn.thread
+    calls.cut_off(step, "The turn failed.", stop_commands=False)
+    _end(step, "failed")
+    if thread in step.state.threads:
+        hand_to_operator(step, thread, f"{text}\nAnswer this to try again.")
+
+
+def interrupt(step: Step, why: str) -> None:
+    """End the turn now, losing nothing: its thread goes on later."""
+    if step.state.turn:
+        calls.cut_off(step, why, stop_commands=False)
+        _end(step, _outcome_if_over(step) or "gave_way")
+
+
+def abort(step: Step) -> None:
+    """End the turn and its foreground command. An item stays put until the operator speaks."""
+    turn, thread = step.turn, step.turn.thread
+    asked_at = step.state.seq if step.state.parked else max((turn.started, *turn.addresses))
+    unread = () if turn.calls else step.state.threads[GENERAL].unread
+    in_flight = tuple(u.id for u in unread if u.address <= asked_at)
+    calls.cut_off(step, "The operator aborted the turn.", stop_commands=True)
+    if thread in step.state.threads:
+        tell(step, thread, "The operator aborted this turn. Do not take it up again unasked.")
+    _end(step, "aborted")
+    if thread in step.state.items:
+        hand_to_operator(step, thread, "Aborted. Answer this to go on, or cancel the item.")
+    elif thread == GENERAL:
+        step.emit(ev.MessagesQuieted(thread=GENERAL, message_ids=in_flight))
+        step.emit(ev.Rested(thread=GENERAL))
+        wake_for_unread(step, GENERAL)
+
+
+def _start_turn(step: Step) -> bool:
+    ready = [thread for thread in step.state.threads.values() if thread.ready]
+    if thread := min(ready, key=_urgency, default=None):
+        assert thread.ready is not None
+        turn_id = step.new_id("turn")
+        step.emit(ev.TurnStarted(thread=thread.id, turn_id=turn_id, cause=thread.ready.cause))
+    return thread is not None
+
+
+def _urgency(thread: Thread) -> tuple[int, bool, datetime]:
+    assert thread.ready is not None
+    return rank(thread.ready.priority), not _operator_waits(thread), thread.ready.since
+
+
+def _operator_waits(thread: Thread) -> bool:
+    return any(unread.operator and unread.wakes for unread in thread.unread)
+
+
+def _end_at_boundary(step: Step) -> bool:
+    turn = step.turn
+    if outcome := _outcome_if_over(step):
+        _end(step, outcome)
+        return True
+    thread = step.state.threads[turn.thread]
+    out_of_turns = thread.run.max_turns is not None and thread.rounds >= thread.run.max_turns
+    if out_of_turns or thread.streak >= MAX_ROUNDS:
+        _end(step, "failed")
+        limit = thread.run.max_turns if out_of_turns else MAX_ROUNDS
+        text = f"Stopped at the limit of {limit} model replies. Answer this to go on."
+        hand_to_operator(step, thread.id, text, topic=OUT_OF_TURNS)
+        return True
+    others = [t for t in step.state.threads.values() if t.ready and t.id != thread.id]
+    urgent = not _operator_waits(thread) and any(
+        _operator_waits(t) and t.ready and t.ready.priority != "background" for t in others
+    )
+    if turn.rounds and (urgent or (others and turn.rounds >= FAIR_ROUNDS)):
+        _end(step, "gave_way")
+        return True
+    return False
+
+
+def _outcome_if_over(step: Step) -> ev.TurnOutcome | None:
+    thread = step.state.threads.get(step.turn.thread)
+    if thread is None:
+        return "closed"
+    if thread.wait:
+        return "waiting"
+    if step.turn.over:
+        return "replied" if thread.id == GENERAL else "gave_way"
+    return None
+
+
+def _end(step: Step, outcome: ev.TurnOutcome) -> None:
+    turn = step.turn
+    step.emit(ev.TurnEnded(thread=turn.thread, turn_id=turn.id, outcome=outcome))
+    if turn.home == GENERAL and (turn.thread != GENERAL or outcome == "replied"):
+        step.emit(ev.Rested(thread=GENERAL))
+    if turn.thread not in step.state.threads or outcome in ("aborted", "failed"):
+        return
+    if outcome == "gave_way":
+        # To the back of the queue whatever its priority was, or nothing would ever get a turn.
+        wake(step, turn.thread, "it gave way to other work")
+    elif outcome == "replied" and turn.thread != GENERAL:
+        _continue_later(step, step.state.threads[turn.thread])
+    wake_for_unread(step, turn.thread)
+
+
+def _continue_later(step: Step, thread: Thread) -> None:
+    if thread.idle_turns >= MAX_IDLE_TURNS or thread.loose_turns >= MAX_LOOSE_TURNS:
+        text = (
+            f"The model ended {thread.loose_turns} turns in a row without waiting or completing. "
+            "Answer this to go on, or complete or cancel the item."
+        )
+        hand_to_operator(step, thread.id, text, held=False)
+        return
+    reason = (
+        "nothing. Your turn ended with the WorkItem still open: "
+        "go on with it, or call WaitFor or CompleteWorkItem."
+    )
+    recheck_at = step.now + timedelta(seconds=2 ** (thread.loose_turns - 1))
+    wait = Wait(wake="timer", reason=reason, since=step.now, recheck_at=recheck_at)
+    step.emit(ev.Waiting(thread=thread.id, wait=wait))

@@ -1,0 +1,84 @@
+"""Opening, changing and closing WorkItems."""
+
+from typing import Literal
+
+from holon.effects import DropRoute
+from holon.events import WorkChanged, WorkClosed, WorkOpened
+from holon.inputs import WorkFields
+from holon.records import HolonError
+from holon.rules import tasks, timers
+from holon.rules.operator_inbox import close_asks, post_brief
+from holon.state import State, Thread
+from holon.step import Step
+from holon.work import Report, WorkItem
+
+
+def open_item(state: State, work_item_id: str) -> WorkItem:
+    if item := state.items.get(work_item_id):
+        return item
+    if closed := next((c for c in state.closed if c.id == work_item_id), None):
+        raise HolonError("conflict", f"{closed.id} is already {closed.state}.")
+    some = ", ".join(list(state.items)[:10]) or "none"
+    raise HolonError("not_found", f"{work_item_id} is not an open WorkItem.", f"Open: {some}.")
+
+
+def create(step: Step, fields: WorkFields, workspace: str | None, start: Thread) -> WorkItem:
+    """Open an item whose thread begins as `start`. The caller wakes it or gives it the turn."""
+    if fields.objective is None:
+        raise HolonError("invalid", "A WorkItem needs an objective.")
+    item = WorkItem(
+        id=start.id,
+        agent_id=step.agent.id,
+        objective=fields.objective,
+        workspace=workspace,
+        created_at=step.now,
+        updated_at=step.now,
+    ).but(**given(fields))
+    step.emit(WorkOpened(thread=item.id, item=item, start=start))
+    return item
+
+
+def given(fields: WorkFields) -> dict[str, object]:
+    values = {name: getattr(fields, name) for name in WorkFields.model_fields}
+    changes = {name: value for name, value in values.items() if value is not None}
+    return changes | ({"blocked_by": None} if fields.blocked_by == "" else {})
+
+
+def change(step: Step, item: WorkItem, **changes: object) -> WorkItem:
+    if item.but(**changes) != item:
+        item = item.but(**changes, revision=item.revision + 1, updated_at=step.now)
+        step.emit(WorkChanged(thread=item.id, item=item))
+    return item
+
+
+def close(
+    step: Step, item: WorkItem, state: Literal["completed", "cancelled"], text: str
+) -> Report:
+    """Its timers and follows end with it. Its tasks outlive completion, but not cancellation."""
+    thread = step.state.threads[item.id]
+    running = [task for task in step.state.tasks.values() if task.work_item_id == item.id]
+    if state == "cancelled":
+        for task in running:
+            tasks.stop(step, task.id, quiet=True)
+    for timer in [t for t in step.state.timers.values() if t.work_item_id == item.id]:
+        timers.cancel(step, timer.id)
+    step.effects += [DropRoute(follow_id=f.id, resource=f.resource) for f in thread.follows]
+    close_asks(step, item.id)
+    report = Report(
+        text=text,
+        task_ids=thread.task_ids,
+        changed_files=thread.changed_files,
+        still_running=tuple(task.id for task in running if state == "completed"),
+    )
+    if state == "completed":
+        left = "".join(f"\nStill running: {task.id} ({task.summary})" for task in running)
+        post_brief(step, item.id, "result", f"{text}\n{left}".strip())
+    closed = item.but(
+        state=state,
+        report=report,
+        blocked_by=None,
+        revision=item.revision + 1,
+        updated_at=step.now,
+    )
+    step.emit(WorkClosed(thread=item.id, item=closed))
+    return report

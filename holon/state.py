@@ -1,0 +1,194 @@
+"""An agent's state: what the next step needs, and no more.
+
+Conversations stay in the journal. State refers to a commit by its *address*: the sequence of the
+commit before it, which unlike its own is known before it is appended.
+"""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel
+
+from holon.agents import Agent
+from holon.exchange import Call, Usage
+from holon.lookups import Lookup
+from holon.messages import Lane, OriginKind, Priority, RunOptions
+from holon.records import Record
+from holon.work import GENERAL, Ask, Task, Timer, Wait, WorkItem, WorkState
+
+
+class Unread(Record):
+    """A message that no committed reply has seen yet."""
+
+    id: str
+    address: int
+    size: int
+    origin: OriginKind
+    wakes: bool
+    priority: Priority
+    events_seq: int
+
+    @property
+    def operator(self) -> bool:
+        return self.origin == "operator"
+
+
+class Instruction(Record):
+    """An operator's words, kept at hand so that no summary ever stands in for them."""
+
+    text: str
+    ref: Unread
+
+
+class Follow(Record):
+    id: str
+    resource: str
+
+
+class Ready(Record):
+    priority: Priority
+    since: datetime
+    cause: str
+
+
+class Thread(Record):
+    """An item's thread is always ready, waiting or in the turn. The general one may also rest."""
+
+    id: str
+    ready: Ready | None = None
+    wait: Wait | None = None
+    woken_from: Wait | None = None
+    follows: tuple[Follow, ...] = ()
+    began: int | None = None
+    """The event stream's end when this work began."""
+    run: RunOptions = RunOptions()
+    unread: tuple[Unread, ...] = ()
+    missed: int = 0
+    """Outside events that are in the journal but were too many to keep in `unread`."""
+    history: tuple[int, ...] = ()
+    """The addresses of the commits that hold its conversation."""
+    instructions: tuple[Instruction, ...] = ()
+    task_ids: tuple[str, ...] = ()
+    changed_files: tuple[str, ...] = ()
+    rounds: int = 0
+    """Model replies since an operator last spoke."""
+    streak: int = 0
+    """Model replies since it last stopped of its own accord."""
+    loose_turns: int = 0
+    """Turns in a row that neither waited nor completed."""
+    idle_turns: int = 0
+    """The latest of those that called no tool either."""
+    todos_pointed_out: bool = False
+    suspect: bool = False
+    """Workers keep dying on it, so its messages are tried alone, one at a time."""
+
+
+class OpenCall(Record):
+    """A call with no result yet. Once started it has a job or a lookup."""
+
+    call: Call
+    job_id: str | None = None
+    lookup: Lookup | None = None
+
+
+class Turn(Record):
+    id: str
+    home: str
+    """The thread whose history the model sees."""
+    thread: str
+    """The thread it works for: its home, or an item that it opened."""
+    started: int
+    """The address of the commit that started it."""
+    rounds: int = 0
+    addresses: tuple[int, ...] = ()
+    opened: int | None = None
+    """The address of the commit with its opening, which every later request repeats."""
+    calls: tuple[OpenCall, ...] = ()
+    said: str = ""
+    """The text of the reply that made those calls."""
+    used_tools: bool = False
+    answers_operator: bool = False
+    over: bool = False
+    """A call ended it; it closes when the reply's other calls are done."""
+
+
+class Parked(Record):
+    """Something that all of the agent's work needs is missing."""
+
+    cause: Literal["setup", "unavailable", "host"]
+    text: str
+    fingerprint: str = ""
+    looks: int = 0
+    until: datetime | None
+    """When it looks again. None while it is looking."""
+
+
+class Closed(Record):
+    id: str
+    state: WorkState
+    objective: str
+    summary: str
+
+
+class Claim(Record):
+    """The worker that runs the agent's model call or lookups, and the bell that it keeps."""
+
+    worker: str
+    """Empty when the worker let go in good order."""
+    id: str
+    bell: int
+
+
+class State(BaseModel):
+    """Changed only by `fold`, and only on a fresh `fork`."""
+
+    agent_id: str
+    seq: int = 0
+    commits: int = 0
+    cursors: dict[Lane, int] = {}
+    seen: tuple[int, ...] = ()
+    """Digests of the latest input ids, for repeats that outlast the bus's own memory."""
+    claim: Claim | None = None
+    last_brief: int = 0
+    """The sequence of the latest commit with a brief."""
+    agent: Agent | None = None
+    items: dict[str, WorkItem] = {}
+    threads: dict[str, Thread] = {GENERAL: Thread(id=GENERAL)}
+    tasks: dict[str, Task] = {}
+    timers: dict[str, Timer] = {}
+    asks: dict[str, Ask] = {}
+    closed: tuple[Closed, ...] = ()
+    turn: Turn | None = None
+    parked: Parked | None = None
+    alarm: datetime | None = None
+    crashes: int = 0
+    """Takeovers since the last progress."""
+    usage: Usage = Usage()
+
+    def fork(self) -> "State":
+        return self.model_copy(
+            update={name: dict(value) for name, value in self if isinstance(value, dict)}
+        )
+
+    @property
+    def exists(self) -> bool:
+        return self.agent is not None and self.agent.status != "deleted"
+
+    def covers(self, lane: Lane, seq: int) -> bool:
+        return seq <= self.cursors.get(lane, 0)
+
+    def in_turn(self, thread: str) -> bool:
+        return self.turn is not None and self.turn.thread == thread
+
+    def root(self, thread: str) -> str | None:
+        """Where the thread's work happens. None is the AgentHome."""
+        own = item.workspace if (item := self.items.get(thread)) else None
+        run = self.threads[GENERAL].run.workspace if thread == GENERAL else None
+        return own or run or (self.agent.active_workspace if self.agent else None)
+
+    def model(self, thread: str) -> str | None:
+        """The thread's model. None is the default of the settings."""
+        return self.threads[thread].run.model or (self.agent.model if self.agent else None)
+
+    def open_ask(self, thread: str, topic: str) -> Ask | None:
+        return next((a for a in self.asks.values() if (a.thread, a.topic) == (thread, topic)), None)

@@ -1,0 +1,22 @@
+"""Bounding text that goes into a prompt or a record."""
+
+
+def size(text: str) -> int:
+    return len(text.encode(errors="replace"))
+
+
+def clip(text: str, limit: int, how: str = "") -> str:
+    """The text within about `limit` bytes: its start and end, with the gap marked."""
+    data = text.encode(errors="replace")
+    if len(data) <= limit:
+        return text
+    keep = max(limit - 40 - len(how), 0)
+    head, tail = data[: keep - keep // 4], data[len(data) - keep // 4 :]
+    gap = f"\n[{len(data) - keep} bytes left out{'; ' + how if how else ''}]\n"
+    return head.decode(errors="ignore") + gap + tail.decode(errors="ignore")
+
+
+def headline(text: str, limit: int = 120) -> str:
+    """The start of the text on one line."""
+    line = " ".join(text[: limit * 4].split())
+    return line if len(line) <= limit else line[: limit - 1] + "…"

@@ -1,0 +1,114 @@
+"""Tools that run commands and look after tasks."""
+
+from pydantic import Field
+
+from holon.inputs import Milliseconds
+from holon.jobs import Outcome, ReadOutput, RunCommand, SendInput
+from holon.lookups import RecallTasks
+from holon.rules import tasks
+from holon.step import Step
+from holon.tools.tool import Answer, Done, Sent, Tool, ask_host
+
+LONGEST_YIELD_MS = 300_000
+BLOCK_MS = 30_000
+
+
+class CommandTool(Tool):
+    family = "commands"
+
+
+class ExecCommand(CommandTool):
+    """Run a shell command in the working directory. Returns its output and exit status, or, if it
+    is still running after yield_time_ms, the id of a task that goes on in the background."""
+
+    cmd: str = Field(min_length=1)
+    workdir: str | None = None
+    tty: bool = False
+    accepts_input: bool = Field(False, description="Keep stdin open for TaskInput.")
+    yield_time_ms: Milliseconds = Field(10_000, description="Default 10000.")
+    timeout_ms: Milliseconds | None = Field(None, description="Kill it after this. Default: never.")
+
+    def run(self, step: Step) -> Answer:
+        command = RunCommand(**dict(self)).but(
+            workdir=self.workdir or None,
+            yield_time_ms=min(self.yield_time_ms, LONGEST_YIELD_MS),
+            timeout_ms=self.timeout_ms or None,
+        )
+        return Sent(tasks.start(step, step.turn.thread, command).id)
+
+
+class ListTasks(CommandTool):
+    """List your latest background tasks."""
+
+    only_reads = True
+
+    def run(self, step: Step) -> Answer:
+        return RecallTasks()
+
+
+class TaskStatus(CommandTool):
+    """Show how a task stands."""
+
+    only_reads = True
+    task_id: str
+
+    def run(self, step: Step) -> Answer:
+        return RecallTasks(id=self.task_id)
+
+
+class TaskOutput(CommandTool):
+    """Read a task's output: the latest, or from a byte offset."""
+
+    only_reads = True
+    task_id: str
+    block: bool = Field(False, description="First wait up to 30 s for it to end.")
+    offset: int | None = Field(None, ge=0, lt=2**62)
+
+    def run(self, step: Step) -> Answer:
+        wait_ms = BLOCK_MS if self.block else 0
+        return ask_host(step, ReadOutput(task_id=self.task_id, offset=self.offset, wait_ms=wait_ms))
+
+    def finish(self, step: Step, outcome: Outcome) -> Answer:
+        output = outcome.output
+        if output is None:
+            return Done(outcome.text, ok=False)
+        if ending := output.ending:
+            status = f"{ending.status}, exit status {ending.exit_status} {ending.detail}".strip()
+        elif self.task_id in step.state.tasks:
+            status = "still running"
+        else:
+            return Done(f"There is no task {self.task_id}. ListTasks shows yours.", ok=False)
+        span = f"bytes {output.offset} to {output.next_offset} of {output.total_bytes}"
+        return Done(f"{self.task_id}: {status}. Output, {span}:\n{output.text}")
+
+
+class TaskInput(CommandTool):
+    """Write to the stdin of a task that was started with accepts_input or tty."""
+
+    task_id: str
+    input: str = Field(description="Sent as it is: end a line with a newline.")
+    close: bool = Field(False, description="Close stdin afterwards.")
+
+    def run(self, step: Step) -> Answer:
+        tasks.live_task(step.state, self.task_id)
+        action = SendInput(task_id=self.task_id, text=self.input, close=self.close)
+        return Sent(step.send_job(action))
+
+
+class TaskStop(CommandTool):
+    """Stop a task and every process that it started."""
+
+    task_id: str
+
+    def run(self, step: Step) -> Answer:
+        return Sent(tasks.stop(step, self.task_id, quiet=True))
+
+
+TOOLS: tuple[type[Tool], ...] = (
+    ExecCommand,
+    ListTasks,
+    TaskStatus,
+    TaskOutput,
+    TaskInput,
+    TaskStop,
+)

@@ -1,0 +1,116 @@
+"""WaitFor: ending a turn with a named reason to be woken."""
+
+from datetime import timedelta
+
+from pydantic import Field
+
+from holon.effects import AddRoute
+from holon.events import Followed, Waiting
+from holon.inputs import Line, Milliseconds, WorkFields
+from holon.jobs import Outcome
+from holon.lookups import RecallTasks
+from holon.records import HolonError
+from holon.resources import canonical
+from holon.rules.delivery import wake_for_unread
+from holon.rules.operator_inbox import QUESTION, ask, post_brief
+from holon.state import Follow
+from holon.step import Step
+from holon.tools.tool import Answer, Done, Tool
+from holon.tools.work import WorkTool, open_from_turn, target
+from holon.work import GENERAL, Wait, Wake
+
+SILENCE = timedelta(days=1)
+MAX_FOLLOWS = 100
+
+
+class WaitFor(WorkTool):
+    """End this turn and sleep, at no cost, until something happens. Use it instead of polling."""
+
+    wake: Wake
+    reason: Line = Field(description="What you wait for. For operator_input, the question itself.")
+    resource: str | None = Field(
+        None,
+        description="A task id, a timer id, or for external a resource such as "
+        "github:owner/repo#12 or deploy:staging.",
+    )
+    recheck_after_ms: Milliseconds | None = Field(None, description="Wake after this anyway.")
+    work_item_id: str | None = None
+
+    def run(self, step: Step) -> Answer:
+        thread = step.turn.thread
+        if self.work_item_id or thread != GENERAL:
+            thread = target(step, self.work_item_id).id
+        if (old := step.state.threads[thread].wait) and old.held:
+            raise HolonError("forbidden", f"{thread} waits for the operator: {old.reason}")
+        if (answer := self._nothing_to_wait_for(step, thread)) is not None:
+            return answer
+        resource, note = self.resource or None, ""
+        if self.wake == "external" and resource:
+            resource = canonical(resource)
+            if thread == GENERAL:
+                thread = open_from_turn(step, WorkFields(objective=self.reason)).id
+                note = f" Only a WorkItem can follow a resource, so {thread} was opened for it."
+            _follow(step, thread, resource)
+        elif self.wake == "external":
+            note = " Warning: you named no resource, so no outside event will reach this wait."
+        self._wait(step, thread, resource)
+        if step.state.in_turn(thread):
+            return Done(f"Waiting. This turn ends; you will be woken.{note}")
+        wake_for_unread(step, thread)
+        return Done(f"{thread} is waiting.{note}", ends_turn=step.state.in_turn(GENERAL))
+
+    def finish(self, step: Step, outcome: Outcome) -> Answer:
+        return Done(f"Not waiting, since that is not a running task. {outcome.text}", ok=outcome.ok)
+
+    def _nothing_to_wait_for(self, step: Step, thread: str) -> Answer | None:
+        state, owner = step.state, None if thread == GENERAL else thread
+        if self.wake == "task_result":
+            if self.resource and self.resource not in state.tasks:
+                return RecallTasks(id=self.resource)
+            if not self.resource and all(t.work_item_id != owner for t in state.tasks.values()):
+                return Done("Not waiting: none of this work's tasks is still running.")
+        if self.wake == "timer":
+            if self.resource and self.resource not in state.timers:
+                return Done(f"Not waiting: {self.resource} has ended, or is no timer of yours.")
+            has_timer = self.resource or any(t.work_item_id == owner for t in state.timers.values())
+            if not has_timer and self.recheck_after_ms is None:
+                raise HolonError("invalid", "Say how long to sleep with recheck_after_ms.")
+        return None
+
+    def _wait(self, step: Step, thread: str, resource: str | None) -> None:
+        recheck = self.recheck_after_ms
+        if recheck == 0 and self.wake != "timer":
+            recheck = None  # Models write 0 for "never".
+        wait = Wait(
+            wake=self.wake,
+            reason=self.reason,
+            resource=resource,
+            since=step.now,
+            recheck_at=None if recheck is None else step.now + timedelta(milliseconds=recheck),
+            remind_at=step.now + SILENCE if self.wake == "external" else None,
+        )
+        step.emit(Waiting(thread=thread, wait=wait))
+        said = step.turn.said.strip()
+        if self.wake == "operator_input":
+            asked = step.state.open_ask(thread, QUESTION)
+            if asked is None or self.reason not in asked.text:
+                text = said if self.reason in said else f"{said}\n\n{self.reason}".strip()
+                ask(step, thread, QUESTION, text)
+        elif said and step.turn.answers_operator and step.state.in_turn(thread):
+            post_brief(step, thread, "result", said)
+
+
+def _follow(step: Step, thread_id: str, resource: str) -> None:
+    thread = step.state.threads[thread_id]
+    if any(follow.resource == resource for follow in thread.follows):
+        return
+    if len(thread.follows) >= MAX_FOLLOWS:
+        raise HolonError("too_large", f"A WorkItem follows at most {MAX_FOLLOWS} resources.")
+    follow = Follow(id=step.new_id("follow"), resource=resource)
+    step.emit(Followed(thread=thread_id, follow=follow))
+    after_seq = thread.began or 0
+    route = AddRoute(follow_id=follow.id, resource=resource, thread=thread_id, after_seq=after_seq)
+    step.effects.append(route)
+
+
+TOOLS: tuple[type[Tool], ...] = (WaitFor,)

@@ -1,0 +1,172 @@
+"""Tools that keep WorkItems."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from holon.events import MessagesPassed, TodosPointedOut, TurnFocused
+from holon.inputs import Line, Plan, Todos, WorkFields
+from holon.lookups import RecallWork
+from holon.records import HolonError
+from holon.rules import work_items
+from holon.rules.delivery import tell, wake, wake_for_unread
+from holon.rules.operator_inbox import QUESTION, close_asks
+from holon.state import Instruction, Thread
+from holon.step import Step
+from holon.tools.tool import Answer, Done, Tool, turn_root
+from holon.work import GENERAL, PlanStatus, WorkItem
+
+
+class WorkTool(Tool):
+    family = "work"
+
+
+def target(step: Step, work_item_id: str | None) -> WorkItem:
+    if not work_item_id and step.turn.thread == GENERAL:
+        hint = "Name one with work_item_id, or open one with CreateWorkItem."
+        raise HolonError("invalid", "This turn has no WorkItem.", hint)
+    return work_items.open_item(step.state, work_item_id or step.turn.thread)
+
+
+def open_from_turn(step: Step, fields: WorkFields) -> WorkItem:
+    """Open an item that inherits what the turn was asked, and the turn if it has no item."""
+    turn = step.turn
+    focus = step.state.threads.get(turn.thread)
+    source = focus or step.state.threads.get(turn.home) or Thread(id=turn.thread)
+    start = Thread(
+        id=step.new_id("work"),
+        began=source.began,
+        run=source.run,
+        instructions=_already_read(source),
+    )
+    takes_turn = focus is None or focus.id == GENERAL or focus.wait is not None
+    if turn.thread == GENERAL:
+        inherited = ("task_ids", "changed_files", "rounds")
+        start = start.but(**{name: getattr(source, name) for name in inherited})
+    item = work_items.create(step, fields, turn_root(step), start)
+    if not takes_turn:
+        wake(step, item.id, "it was opened")
+        return item
+    step.emit(TurnFocused(thread=item.id))
+    if focus:
+        wake_for_unread(step, focus.id)
+    return item
+
+
+def _already_read(thread: Thread) -> tuple[Instruction, ...]:
+    unread = {u.id for u in thread.unread}
+    return tuple(i for i in thread.instructions if i.ref.id not in unread)
+
+
+class CreateWorkItem(WorkTool):
+    """Open a durable record for work that has several steps or will have to wait. It becomes this
+    turn's item; if the turn has one already, it is queued for a turn of its own."""
+
+    objective: Line = Field(description="What done looks like, understandable on its own.")
+    plan: Plan | None = None
+    plan_status: PlanStatus | None = None
+    todo_list: Todos | None = None
+
+    def run(self, step: Step) -> Answer:
+        item = open_from_turn(step, WorkFields(**dict(self)))
+        if step.state.in_turn(item.id):
+            return Done(f"Opened {item.id}. This turn now works on it.")
+        return Done(f"Opened {item.id}. It is queued for its own turn: leave its work to that.")
+
+
+class UpdateWorkItem(WorkTool, WorkFields):
+    """Change a WorkItem. Keep the plan and checklist true: a later turn relies on them."""
+
+    work_item_id: str | None = None
+
+    def run(self, step: Step) -> Answer:
+        item = work_items.change(step, target(step, self.work_item_id), **work_items.given(self))
+        return Done(f"{item.id} is at revision {item.revision}.")
+
+
+class PickWorkItem(WorkTool):
+    """End this turn and give the next to another open WorkItem. From the general conversation,
+    the operator's latest messages are passed on to it word for word."""
+
+    work_item_id: str
+
+    def run(self, step: Step) -> Answer:
+        item = target(step, self.work_item_id)
+        if step.state.in_turn(item.id):
+            return Done(f"This turn already works on {item.id}.")
+        general = step.state.threads[GENERAL]
+        passed = _already_read(general) if step.state.in_turn(GENERAL) else ()
+        known = {i.ref.id for i in step.state.threads[item.id].instructions}
+        passed = tuple(i.but(ref=i.ref.but(wakes=True)) for i in passed if i.ref.id not in known)
+        wait = step.state.threads[item.id].wait
+        if passed:
+            step.emit(MessagesPassed(thread=item.id, instructions=passed, run=general.run))
+            close_asks(step, item.id, QUESTION, answered_by="operator")
+        elif wait and wait.held:
+            raise HolonError("forbidden", f"{item.id} waits for the operator: {wait.reason}")
+        else:
+            tell(step, item.id, "You picked this WorkItem in another turn.")
+        wake(step, item.id, "it was picked", "next")
+        what = ", with the operator's message" if passed else ""
+        return Done(f"{item.id} runs next{what}. This turn ends.", ends_turn=True)
+
+
+class GetWorkItem(WorkTool):
+    """Read a WorkItem in full, with its report if it is closed."""
+
+    only_reads = True
+    work_item_id: str | None = None
+
+    def run(self, step: Step) -> Answer:
+        return RecallWork(id=self.work_item_id or target(step, None).id)
+
+
+class ListWorkItems(WorkTool):
+    """List your WorkItems, newest first."""
+
+    only_reads = True
+    filter: Literal["open", "completed", "cancelled", "all"] = "open"
+
+    def run(self, step: Step) -> Answer:
+        return RecallWork(state=self.filter)
+
+
+class CompleteWorkItem(WorkTool):
+    """Close a finished WorkItem with the report that the operator will read. Ends its turn."""
+
+    report: str | None = Field(
+        None, max_length=200_000, description="What changed, what was checked, what is left."
+    )
+    work_item_id: str | None = None
+
+    def run(self, step: Step) -> Answer:
+        item = target(step, self.work_item_id)
+        thread = step.state.threads[item.id]
+        text = (self.report or "").strip() or step.turn.said.strip()
+        if not text:
+            raise HolonError("invalid", "Give a report: what changed, and what you checked.")
+        if any(unread.operator for unread in thread.unread):
+            hint = "Take it into account first."
+            raise HolonError("conflict", f"{item.id} has an unread operator message.", hint)
+        todos = [todo.text for todo in item.todo_list if todo.state != "completed"]
+        if todos and not thread.todos_pointed_out:
+            step.emit(TodosPointedOut(thread=item.id))
+            listed = "".join(f"\n- {todo}" for todo in todos)
+            return Done(
+                f"Not completed: these todos are still open:{listed}\nDo them or update the "
+                "checklist. To leave them, call CompleteWorkItem again and say why in the report.",
+                ok=False,
+            )
+        report = work_items.close(step, item, "completed", text)
+        running = f" Still running: {', '.join(report.still_running)}."
+        return Done(f"Completed {item.id}." + (running if report.still_running else ""))
+
+
+TOOLS: tuple[type[Tool], ...] = (
+    CreateWorkItem,
+    UpdateWorkItem,
+    PickWorkItem,
+    GetWorkItem,
+    ListWorkItems,
+    CompleteWorkItem,
+)

@@ -1,0 +1,162 @@
+"""What clients see of an agent: the records that are kept in KV buckets and served over HTTP."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Literal
+
+from holon import events as ev
+from holon.agents import Workspace
+from holon.effects import Forget
+from holon.exchange import Usage
+from holon.records import Record
+from holon.rules.delivery import addressee
+from holon.rules.operator_inbox import OUT_OF_TURNS, STUCK
+from holon.state import State, Thread
+from holon.work import Ask, Task, Timer, Wait, WorkItem, item_id
+
+Activity = Literal["running", "queued", "waiting", "needs_you", "done"]
+AgentStatus = Literal["running", "waiting", "needs_you", "parked", "idle", "stopped", "deleted"]
+RunStatus = Literal["running", "completed", "waiting", "failed", "max_turns_exceeded"]
+
+
+class WorkView(WorkItem):
+    activity: Activity
+    wait: Wait | None = None
+    follows: tuple[str, ...] = ()
+    result_summary: str | None = None
+
+
+class Identity(Record):
+    agent_id: str
+    host: str
+    temporary: bool
+    created_at: datetime
+
+
+class AgentView(Record):
+    identity: Identity
+    status: AgentStatus
+    pending: int
+    """Messages that the model has yet to read."""
+    model: str | None
+    """The model in force, which the client fills in from the settings."""
+    model_override: str | None
+    waiting_reason: str | None
+    token_usage: Usage
+    current_work_item_id: str | None
+    open_work_items: int
+    message_goes_to: str | None
+    """The item that would get an operator's message with no address."""
+    workspaces: tuple[Workspace, ...]
+    active_workspace: str | None
+
+
+Shown = AgentView | WorkView | Task | Timer | Ask
+
+
+def activity(state: State, thread: Thread) -> Activity:
+    if state.in_turn(thread.id):
+        return "needs_you" if state.parked else "running"
+    if thread.ready:
+        return "queued"
+    asked = any(ask.thread == thread.id for ask in state.asks.values())
+    return "needs_you" if asked else "waiting"
+
+
+def work_view(state: State, item: WorkItem) -> WorkView:
+    if item.state != "open":
+        summary = item.report.text if item.report else None
+        return WorkView(**dict(item), activity="done", result_summary=summary)
+    thread = state.threads[item.id]
+    follows = tuple(follow.resource for follow in thread.follows)
+    return WorkView(
+        **dict(item), activity=activity(state, thread), wait=thread.wait, follows=follows
+    )
+
+
+def agent_view(state: State) -> AgentView:
+    agent, threads = state.agent, state.threads.values()
+    assert agent is not None
+    waits = [thread.wait for thread in threads if thread.wait]
+    latest = max(waits, key=lambda wait: wait.since).reason if waits else None
+    status: AgentStatus
+    if agent.status != "active":
+        status = agent.status
+    elif state.turn:
+        status = "parked" if state.parked else "running"
+    else:
+        status = "needs_you" if state.asks else "waiting" if waits or state.tasks else "idle"
+    return AgentView(
+        identity=Identity(
+            agent_id=agent.id,
+            host=agent.host,
+            temporary=agent.temporary,
+            created_at=agent.created_at,
+        ),
+        status=status,
+        pending=sum(unread.wakes for thread in threads for unread in thread.unread),
+        model=agent.model,
+        model_override=agent.model,
+        waiting_reason=state.parked.text if state.parked else None if state.turn else latest,
+        token_usage=state.usage,
+        current_work_item_id=item_id(state.turn.thread) if state.turn else None,
+        open_work_items=len(state.items),
+        message_goes_to=item_id(addressee(state)),
+        workspaces=agent.workspaces,
+        active_workspace=agent.active_workspace,
+    )
+
+
+def changed_records(state: State, commit: ev.Commit) -> dict[str, Shown]:
+    """The records to write for a commit, by id, given the state after it."""
+    if state.agent is None or not commit.events:
+        return {}
+    forgotten = not state.exists and (
+        Forget() in commit.effects or not any(isinstance(e, ev.AgentChanged) for e in commit.events)
+    )
+    records = {} if forgotten else dict(_changes(state, commit))
+    return records | {"": agent_view(state)}
+
+
+def _changes(state: State, commit: ev.Commit) -> Iterator[tuple[str, Shown]]:
+    threads = set()
+    for event in commit.events:
+        match event:
+            case ev.WorkClosed(item=item):
+                yield item.id, work_view(state, item)
+            case ev.TaskChanged(task=task) if task.background or task.ended_at:
+                yield task.id, task
+            case ev.TimerChanged(timer=timer):
+                yield timer.id, timer
+            case ev.AskChanged(ask=ask):
+                threads.add(event.thread)
+                yield ask.id, ask
+            case ev.CallStarted() | ev.CallFinished() | ev.MessageAdmitted():
+                pass
+            case ev.ThreadEvent():
+                threads.add(event.thread)
+    for thread in sorted(threads & state.items.keys()):
+        yield thread, work_view(state, state.items[thread])
+
+
+def run_status(state: State, run_id: str) -> RunStatus:
+    """How the work stands that one `holon run` started."""
+    threads = [t for t in state.threads.values() if state.exists and serves(t, run_id)]
+    topics = {ask.topic for ask in state.asks.values() if any(ask.thread == t.id for t in threads)}
+    if any(t.ready or state.in_turn(t.id) or _ends_by_itself(t.wait) for t in threads):
+        if state.parked and state.parked.until:
+            return "failed"
+        return "waiting" if state.agent and state.agent.status == "stopped" else "running"
+    if OUT_OF_TURNS in topics:
+        return "max_turns_exceeded"
+    if STUCK in topics:
+        return "failed"
+    return "waiting" if any(thread.wait for thread in threads) else "completed"
+
+
+def serves(thread: Thread, run_id: str) -> bool:
+    return thread.run.id == run_id or any(i.ref.id == run_id for i in thread.instructions)
+
+
+def _ends_by_itself(wait: Wait | None) -> bool:
+    return wait is not None and wait.wake in ("task_result", "timer")

@@ -1,0 +1,134 @@
+"""WorkItems, and the waits, tasks, timers, asks and briefs that work gives rise to.
+
+A thread is a line of conversation with the model: each WorkItem has one, named by the item's id,
+and each agent has a general one.
+"""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from holon.exchange import Usage
+from holon.records import Record
+
+GENERAL = "general"
+
+WorkState = Literal["open", "completed", "cancelled"]
+PlanStatus = Literal["draft", "ready", "needs_input"]
+Wake = Literal["operator_input", "task_result", "external", "timer"]
+TaskStatus = Literal[
+    "queued", "running", "cancelling", "completed", "failed", "cancelled", "interrupted"
+]
+
+
+def item_id(thread: str) -> str | None:
+    return None if thread == GENERAL else thread
+
+
+class Todo(Record):
+    text: str = Field(min_length=1)
+    state: Literal["pending", "in_progress", "completed"] = "pending"
+
+
+class Report(Record):
+    """How an item ended, with the evidence behind it."""
+
+    text: str
+    task_ids: tuple[str, ...] = ()
+    changed_files: tuple[str, ...] = ()
+    still_running: tuple[str, ...] = ()
+
+
+class WorkItem(Record):
+    id: str
+    agent_id: str
+    revision: int = 1
+    objective: str
+    state: WorkState = "open"
+    plan: str = ""
+    plan_status: PlanStatus = "draft"
+    todo_list: tuple[Todo, ...] = ()
+    blocked_by: str | None = None
+    workspace: str | None = None
+    report: Report | None = None
+    usage: Usage = Usage()
+    created_at: datetime
+    updated_at: datetime
+
+
+class Wait(Record):
+    wake: Wake
+    reason: str
+    resource: str | None = None
+    since: datetime
+    recheck_at: datetime | None = None
+    remind_at: datetime | None = None
+    """When the operator is told that nothing has come."""
+    held: bool = False
+    """Only an operator ends this wait. Other input is kept for then."""
+
+
+class Task(Record):
+    id: str
+    agent_id: str
+    work_item_id: str | None = None
+    kind: Literal["command"] = "command"
+    status: TaskStatus = "queued"
+    summary: str
+    cmd: str = ""
+    workdir: str | None = None
+    background: bool = False
+    """It outlived its tool call, or never had one, so its result arrives as input."""
+    quiet: bool = False
+    """Its end is no news, and wakes only work that waits for it."""
+    exit_status: int | None = None
+    detail: str = ""
+    created_at: datetime
+    ended_at: datetime | None = None
+
+
+class Timer(Record):
+    id: str
+    agent_id: str
+    work_item_id: str | None = None
+    summary: str
+    status: Literal["active", "completed", "cancelled"] = "active"
+    interval_ms: int | None = None
+    cron: str | None = None
+    timezone: str | None = None
+    open_work_item: bool = False
+    next_fire_at: datetime | None
+    fire_count: int = 0
+    created_at: datetime
+
+
+class Ask(Record):
+    """An entry in the operator's inbox."""
+
+    id: str
+    agent_id: str
+    work_item_id: str | None = None
+    kind: Literal["question", "approval", "attention"]
+    topic: str
+    """What it is about. A thread has at most one open ask per topic."""
+    text: str
+    status: Literal["open", "answered", "withdrawn"] = "open"
+    decided_by: str | None = None
+    created_at: datetime
+
+    @property
+    def thread(self) -> str:
+        return self.work_item_id or GENERAL
+
+
+class Brief(Record):
+    """Something for the operator to read. Everything else in the journal is trace."""
+
+    id: str
+    agent_id: str
+    work_item_id: str | None = None
+    kind: Literal["result", "question", "failure"]
+    text: str
+    run_id: str = ""
+    created_at: datetime
