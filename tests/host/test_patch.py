@@ -76,6 +76,7 @@ def test_what_models_write(patch):
         (envelope("*** Update File: f\n@@ def two():\n-def one():\n"), "after `def two():`"),
         (f"{HEAD}@@\n def two():\n", "leaves everything as it is"),
         (HEAD, "no hunk"),
+        ("diff --git a/f b/f\nnew mode \n", "no hunk"),
         (f"@@\n{HUNK}", "before any file"),
         ("hello", "names no file"),
         (f"--- a/g\n+++ b/g\n@@\n{HUNK}", "no file g"),

@@ -17,6 +17,7 @@ import contextlib
 import fcntl
 import json
 import os
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ from holon.jobs import Ending
 from holon.records import Record
 from holon_workers.host.supervisor import processes, record
 
-RECHECK = 5.0
+RECHECK = 60.0 if sys.platform == "linux" else 5.0
 """Seconds between looks at a silent FIFO. macOS does not always report that its writer died."""
 
 

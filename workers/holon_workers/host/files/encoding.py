@@ -48,7 +48,8 @@ def detect(data: bytes) -> Encoding | None:
     for name in UNICODE:
         if data.startswith(BOM.encode(name)):
             return Encoding(name, bom=True)
-    if b"\0" in data:
+    # One stray NUL among plain lines does not make a file binary.
+    if b"\0" in data and (data.count(0) > 1 or re.search(rb"[\1-\6\x0e-\x1a]|\A[^\n]*\Z", data)):
         return _bare_utf16(data[:4096])
     text = data.decode(errors="surrogateescape")
     sample = "".join(re.findall(r"[^\0-\x7f]{1,100}", text)[:2000]) if not data.isascii() else ""

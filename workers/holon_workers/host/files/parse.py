@@ -216,7 +216,7 @@ def _git_header(rows: list[str], index: int) -> tuple[FilePatch, int]:
             file = FilePatch(old, new, relation=relation)
     if "".join(rows[index : index + 1]).startswith(("Binary files ", "GIT binary patch")):
         raise _unsupported(f"{file.new or file.old} has a binary patch")
-    modes = [value.split()[-1] for key, value in facts.items() if re.search("mode|^index", key)]
+    modes = [value.strip()[-6:] for key, value in facts.items() if re.search("mode|^index", key)]
     if "160000" in modes:
         raise _unsupported(f"{file.new or file.old} is a submodule")
     file.link = "120000" in modes
