@@ -58,7 +58,7 @@ async def test_every_tool_keeps_encoding_line_ends_and_mode(host, encoding, bom,
         b"a\r\nb\r\nc\r\n",
         b"a\nb\r\nc\n",
         b"a\r\nb\nc",
-        b"a\nb\nc\0\n",
+        b"a\nb\nc\nd\0\n",
         b"a\nb\nc\n\x81\x8d\xff",
         b"a\nb\nc\n\xe2\x82\xac\xe2\x82\xac\xff",
     ],
@@ -108,8 +108,8 @@ async def test_a_failed_edit_says_how_to_mend_it(host, old, advice):
 
 
 async def test_a_near_match_names_its_invisible_characters(host):
-    (host.root / "f").write_text("5\xa0km\n", "utf-8")
-    assert r"'\xa0'" in (await host.do(EditFile(path="f", old="5 km", new="6 km"))).text
+    (host.root / "f").write_text("5\xa0km e\u0301\n", "utf-8")
+    assert r"'\xa0', '\u0301'" in (await host.do(EditFile(path="f", old="5 km", new="6"))).text
 
 
 async def test_overlapping_matches_are_ambiguous_and_all_takes_each(host):

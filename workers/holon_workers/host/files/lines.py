@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 
 from holon_workers.host.files.encoding import shown
 
@@ -63,6 +64,7 @@ def nearest(lines: list[str], wanted: list[str]) -> str:
     start = max(0, max(votes, key=votes.__getitem__))
     passage = enumerate(lines[start : start + min(len(wanted), 30)], start + 1)
     listing = "\n".join(f"{number:>6}\t{shown(bare(line))[:300]}" for number, line in passage)
-    if hidden := sorted({char for char in listing if not char.isprintable()} - set("\t\n")):
+    unseen = {char for char in listing if not char.isprintable() or unicodedata.combining(char)}
+    if hidden := sorted(unseen - set("\t\n")):
         listing += f"\nIt holds invisible characters: {', '.join(map(ascii, hidden))}."
     return f"The nearest text is below. Copy it exactly, without the line numbers.\n{listing}"
