@@ -95,6 +95,21 @@ def remove_profile(home: Home, name: str) -> None:
     _edit(home, CREDENTIALS, change)
 
 
+def read_key(data: bytes) -> str:
+    """The key in what was piped in. No error quotes it."""
+    try:
+        key = trim_secret(decode(data))
+    except UnicodeDecodeError:
+        raise HolonError("invalid", "The key is not UTF-8 or UTF-16 text.") from None
+    if not key:
+        raise HolonError("invalid", "The key is empty.", "Is the variable that holds it set?")
+    if not (key.isascii() and key.isprintable()) or key[0] in "\"'":
+        raise HolonError(
+            "invalid", "A key is one line of ASCII, without quotes.", "Pipe in the key alone."
+        )
+    return key
+
+
 def trim_secret(text: str) -> str:
     """A secret without the invisible characters that copying and piping put around it."""
     return re.sub(r"\A[\s\ufeff\u200b\x1a]+|[\s\ufeff\u200b\x1a]+\Z", "", text)

@@ -18,7 +18,7 @@ def look_up(settings: Settings, model: str) -> CatalogEntry:
     row = {} if provider is OLLAMA else _table().get(table_key(model) or name, {})
     entry = CatalogEntry(
         context_window_tokens=row.get("max_input_tokens") or None,
-        max_output_tokens=row.get("max_output_tokens") or None,
+        max_output_tokens=(table_key(model) and row.get("max_output_tokens")) or None,
         sees_images=row.get("supports_vision"),
     )
     aliases = [*(provider.names if provider else ()), provider_id.partition("@")[0], provider_id]

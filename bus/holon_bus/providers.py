@@ -6,6 +6,7 @@ environment are read each time, so a change applies to the next call.
 
 import base64
 import os
+import re
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -154,6 +155,11 @@ def endpoint(home: Home, settings: Settings, provider_id: str) -> Endpoint:
     if config.transport == "anthropic_messages" or (provider is OLLAMA and not config.transport):
         base_url = base_url.removesuffix("/v1")
     return Endpoint(provider_id, provider, config.transport, base_url, key)
+
+
+def without_login(url: str) -> str:
+    """A URL fit to show: one from the environment may hold a password."""
+    return re.sub(r"//[^/]*@", "//", url)
 
 
 def _default_url(provider: Provider) -> str | None:

@@ -142,7 +142,7 @@ def responses(body, repeat_output=True):
             )
         yield event("output_item.done", 0, item=output[0])
         for index, arguments in enumerate(map(json.dumps, ARGUMENTS), 1):
-            item = {"type": "function_call", "id": f"fc_{index}", "call_id": f"call_{index}"}
+            item = {"type": "function_call", "id": f"fc_{index}", "call_id": f"call_Ab{index}"}
             output.append({**item, "name": "Read", "arguments": arguments})
             yield event("output_item.added", index, item={**output[-1], "arguments": ""})
             yield event("function_call_arguments.delta", index, item_id=item["id"], delta=arguments)

@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import chain
 from pathlib import Path
+from typing import ClassVar
 
 from holon_bus.config_files import set_setting
 from holon_bus.home import Home
@@ -183,6 +184,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class ScriptedModel:
+    ports: ClassVar[set] = set()
+    """Every port that one has listened on in this process."""
+
     def __init__(self, script=lambda request: say("OK.")):
         self.script = script
         self.requests = []
@@ -194,6 +198,7 @@ class ScriptedModel:
         self._server.server_bind()
         self._server.server_activate()
         self._server.model = self
+        self.ports.add(self._server.server_port)
         self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
         return self

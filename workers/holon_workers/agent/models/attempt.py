@@ -10,7 +10,7 @@ from holon.settings import CatalogEntry, Settings
 from holon_bus import model_catalog
 from holon_bus.providers import CODEX, Endpoint
 from holon_workers.agent.models.draft import Draft
-from holon_workers.agent.models.library import load_litellm
+from holon_workers.agent.models.library import introduce, load_litellm
 from holon_workers.agent.models.limits import model_info, priced_usage
 from holon_workers.agent.models.messages import to_messages
 
@@ -19,6 +19,7 @@ _ROUTES = {
     "openai_responses": "openai/responses",
     "anthropic_messages": "anthropic",
 }
+_TRANSLATED = ("anthropic", "openai/responses", "gemini", "ollama_chat")
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,13 @@ class Attempt:
         litellm = await load_litellm()
         limits, draft = self.settings.model, Draft()
         stream = usage = finish = None
-        if self._route == "ollama_chat":
-            # For a model that is not in its table litellm asks Ollama's default port, and blocks.
-            row = {"litellm_provider": "ollama_chat", "mode": "chat"}
-            litellm.model_cost.setdefault(f"ollama_chat/{self._name}", row)
+        introduce(litellm, self._route, self._name)
         try:
             async with asyncio.timeout(limits.first_chunk_timeout_seconds) as deadline:
                 stream = await litellm.acompletion(**self._arguments())
+                if self.endpoint.provider is CODEX:
+                    # Codex's last event leaves out the reasoning, so it is taken as it streams.
+                    stream.completion_stream._streams_reasoning_signatures = True
                 async for chunk in stream:
                     usage = getattr(chunk, "usage", None) or usage
                     for choice in chunk.choices[:1]:
@@ -106,17 +107,17 @@ class Attempt:
             ]
         if self.effort:
             arguments["reasoning_effort"] = self.effort
-        if not model_catalog.table_key(self.model):
+        if route not in _TRANSLATED and not model_catalog.table_key(self.model):
             # What litellm does not know a model to support, it drops without a word.
-            arguments["allowed_openai_params"] = [
-                name for name in ("tools", "reasoning_effort") if name in arguments
-            ]
+            arguments["allowed_openai_params"] = ["tools", "reasoning_effort"]
+        if route == "zai":
+            arguments.setdefault("allowed_openai_params", []).append("max_retries")
         # A guess could exceed an unknown model's limit, so it is sent only where one is needed.
         known = limits.max_output_tokens or self.entry.max_output_tokens
         if known or route in ("anthropic", "ollama_chat"):
             arguments["max_tokens"] = info.max_output_tokens
 
-        if route == "anthropic" or (route == "openrouter" and self._name.startswith("anthropic/")):
+        if route == "anthropic" or (route == "openrouter" and "claude" in self._name):
             arguments["cache_control_injection_points"] = [
                 {"location": "message", "role": "system"},
                 {"location": "message", "index": -1},
@@ -126,6 +127,11 @@ class Attempt:
             arguments["extra_headers"] = {"authorization": f"Bearer {key.secret}"}
         if route == "openai/responses":
             arguments["extra_body"] = {"store": False, "include": ["reasoning.encrypted_content"]}
+            if self.prompt.system:
+                arguments["extra_body"]["instructions"] = arguments["messages"].pop(0)["content"]
+            # Here tools are strict unless told otherwise, which makes optional arguments required.
+            for tool in arguments.get("tools", ()):
+                tool["function"]["strict"] = False
         if self.endpoint.provider is CODEX:
             arguments.pop("max_tokens", None)
             account = {"ChatGPT-Account-Id": key.account} if key.account else {}

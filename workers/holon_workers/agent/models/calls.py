@@ -95,7 +95,7 @@ class _Viewer:
         self._shown = False
 
     async def show(self, text: str | None) -> None:
-        if self._on_text and (text or self._shown):
+        if self._on_text is not None and (text or self._shown):
             self._shown = text is not None
             try:
                 await self._on_text(text)

@@ -1,17 +1,20 @@
 """What a provider's error means, and what the operator can do about it."""
 
 import contextlib
+import json
 import math
 import re
 import time
 from email.utils import parsedate_to_datetime
+from typing import Any
 
 from holon.exchange import Failure
-from holon_bus.providers import OLLAMA, Endpoint
+from holon_bus.providers import OLLAMA, Endpoint, without_login
 
 # Providers agree on statuses far less than on words.
 _TOO_LONG = re.compile(
-    r"context[ _](length|window|size|limit)|maximum context|(prompt|input|request) (is )?too (long|large)"
+    r"context[ _](length|window|size|limit)|maximum context"
+    r"|(prompt|input|request) (is )?too (long|large)"
     r"|exceeds the maximum number of tokens|exceeded model token limit|range of input length"
     r"|prompt exceeds max length|maximum prompt length|reduce the length",
     re.IGNORECASE,
@@ -63,9 +66,8 @@ def classify(error: BaseException, model: str, endpoint: Endpoint) -> Failure:
     if refused:
         return Failure(kind="rejected", text=head)
     if not status:
-        address = re.sub(r"//[^/]*@", "//", endpoint.base_url)
-        head += f" Is {'`ollama serve` running at ' * (endpoint.provider is OLLAMA)}{address}"
-        head += "?" if endpoint.provider is OLLAMA else " up?"
+        server = "`ollama serve`" if endpoint.provider is OLLAMA else "the provider"
+        head += f" Check that {server} answers at {without_login(endpoint.base_url)}."
     return Failure(kind="unavailable", text=head, retry_after=_retry_after(error))
 
 
@@ -93,11 +95,33 @@ def _status_and_words(error: BaseException) -> tuple[int, str]:
         return 0, str(error)
     causes = _causes(error)
     for cause in reversed(causes):
-        if any(kind.__name__ == "TransportError" for kind in type(cause).__mro__):
+        # By name, since litellm uses two HTTP libraries.
+        kinds = {kind.__name__ for kind in type(cause).__mro__}
+        if "TransportError" in kinds:
             return 0, str(cause) or type(cause).__name__
-    with_status = [c for c in causes if isinstance(getattr(c, "status_code", None), int)]
-    inner = with_status[-1] if with_status else error
-    return getattr(inner, "status_code", 0), " ".join(str(inner).split())
+        if "HTTPStatusError" in kinds:
+            with contextlib.suppress(Exception):
+                response: Any = getattr(cause, "response", None)
+                return response.status_code, _message(response.text) or response.reason_phrase
+    inner = next((c for c in reversed(causes) if hasattr(c, "status_code")), error)
+    status = getattr(inner, "status_code", 0)
+    failed = (
+        isinstance(status, int) and status >= 400 and "ConnectionError" not in repr(type(inner))
+    )
+    words = re.sub(r"^(litellm\.\w+: |\w+Error: |\w+Exception - )+", "", str(inner))
+    return (status if failed else 0), " ".join(words.split())
+
+
+def _message(body: str) -> str:
+    """The sentence in an error's body, with its code."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        error = json.loads(body)["error"]
+        if isinstance(error, str):
+            body = error
+        elif "metadata" not in error:  # OpenRouter's holds the real cause.
+            code = error.get("code")
+            body = error["message"] + (f" ({code})" if code and isinstance(code, str) else "")
+    return " ".join(body.split())
 
 
 def _retry_after(error: BaseException) -> float:

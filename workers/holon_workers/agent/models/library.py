@@ -16,6 +16,22 @@ async def load_litellm() -> Any:
     return _import() if _import.cache_info().currsize else await asyncio.to_thread(_import_once)
 
 
+def introduce(litellm: Any, route: str, name: str) -> None:
+    """Add a model that litellm's table lacks, where its guesses would do harm.
+
+    It would not stream Responses, would give Gemini no system prompt, and would block while it
+    asks Ollama's default port about the model.
+    """
+    provider = route.removesuffix("/responses")
+    listed = litellm.model_cost.get(name, {}).get("litellm_provider") == provider
+    if route in ("openai/responses", "gemini", "ollama_chat") and not listed:
+        abilities = ("function_calling", "native_streaming", "reasoning", "system_messages")
+        row = {"litellm_provider": provider, "mode": "chat"}
+        litellm.model_cost.setdefault(
+            f"{provider}/{name}", row | {f"supports_{one}": True for one in abilities}
+        )
+
+
 def _import_once() -> Any:
     with _loading:
         return _import()

@@ -74,7 +74,7 @@ def _told(told: Told, images: bool) -> str | list[dict[str, Any]]:
 
 
 def _call(call: Call, taken: set[str]) -> dict[str, Any]:
-    # Providers refuse a whole history over one bad name or argument list that they wrote themselves.
+    # Providers refuse a whole history over one bad call, though their own model wrote it.
     name = re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64] or "unnamed"
     function = {"name": name, "arguments": _json_object(call.arguments)}
     return {"id": portable_id(call.id, taken), "type": "function", "function": function}
