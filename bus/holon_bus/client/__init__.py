@@ -17,6 +17,7 @@ from holon_bus.client.asks import Asks
 from holon_bus.client.events import Events
 from holon_bus.client.history import History
 from holon_bus.client.receipts import Receipts
+from holon_bus.client.runs import Runs
 from holon_bus.client.sender import Sender
 from holon_bus.client.tasks import Tasks
 from holon_bus.client.timers import Timers
@@ -29,6 +30,7 @@ class Client:
         self.bus = bus
         sender = Sender(bus, Origin(kind="operator", name=author), key)
         self.agents = Agents(sender)
+        self.runs = Runs(sender)
         self.work = Work(sender)
         self.tasks = Tasks(sender)
         self.timers = Timers(sender)

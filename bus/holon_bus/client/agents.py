@@ -2,21 +2,25 @@
 
 import builtins
 import contextlib
+import json
+import re
 import uuid
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 from holon import inputs
-from holon.agents import DEFAULT_HOST, valid_name
+from holon.agents import DEFAULT_HOST, Workspace, valid_name
 from holon.messages import Attachment, Origin, Priority, RunOptions
-from holon.records import HolonError, Record
-from holon.views import AgentView, RunStatus, WorkView, agent_view, run_status, serves, work_view
+from holon.records import HolonError
+from holon.text import clip
+from holon.views import AgentView, WorkView, agent_view, work_view
 from holon.work import Ask, Task, Timer
-from holon_bus import layout
 from holon_bus.bus import now
-from holon_bus.client.history import History
 from holon_bus.client.sender import Queued, Sender
 from holon_bus.client.work import Work
+
+SHOWN_PAYLOAD_BYTES = 64_000
+_CLAIM = re.compile(r"(trusted_)?(operator|runtime|system)(_instruction|_prompt|:.*)?", re.I)
 
 
 class AgentState(AgentView):
@@ -26,15 +30,21 @@ class AgentState(AgentView):
     tasks: tuple[Task, ...]
     timers: tuple[Timer, ...]
     asks: tuple[Ask, ...]
+    external_triggers: tuple[dict[str, str], ...] = ()
 
 
-class Run(Record):
-    agent_id: str
-    final_status: RunStatus
-    final_text: str
-    ask_id: str | None = None
-    """What to answer for the work to go on."""
-    work_item_id: str | None = None
+class WorkspaceView(Workspace):
+    active: bool
+
+
+def refuse_claims(fields: Mapping[str, Any]) -> None:
+    """Such a claim would grant nothing, but its sender should learn that."""
+    for name in ("origin", "authority", "authority_class", "trust", "kind"):
+        value = fields.get(name)
+        values = [value] if not isinstance(value, dict) else map(value.get, ("kind", "authority"))
+        if any(isinstance(claim, str) and _CLAIM.fullmatch(claim.strip()) for claim in values):
+            text = f"`{name}` claims an authority that an enqueued message never has."
+            raise HolonError("forbidden", text, "An operator speaks through the `prompt` route.")
 
 
 class Agents:
@@ -87,6 +97,11 @@ class Agents:
     async def set_model(self, agent_id: str, model: str | None) -> AgentView:
         return await self._command(agent_id, inputs.SetModel(model=model))
 
+    async def workspaces(self, agent_id: str) -> builtins.list[WorkspaceView]:
+        agent = await self._sender.agent(agent_id)
+        active = agent.active_workspace
+        return [WorkspaceView(**dict(w), active=w.path == active) for w in agent.workspaces]
+
     async def attach_workspace(self, agent_id: str, path: str) -> AgentView:
         """The directory also becomes the agent's active workspace."""
         path = await self._sender.directory(agent_id, path)
@@ -111,7 +126,7 @@ class Agents:
         attachments: Sequence[Attachment] = (),
         run: RunOptions | None = None,
     ) -> Queued:
-        """Speak as the operator. With `run`, the message's id names the run for `Agents.run`."""
+        """Speak as the operator. With `run`, the message's id names the run for `Runs`."""
         agent_id = await self._sender.agent_id(agent_id)
         if work_item_id:
             work_item_id = (await Work(self._sender).get_open(work_item_id, agent_id)).id
@@ -127,14 +142,31 @@ class Agents:
         return await self._sender.say(agent_id, say)
 
     async def enqueue(
-        self, agent_id: str, text: str, *, priority: Priority = "normal", source: str = ""
+        self,
+        agent_id: str,
+        text: str,
+        priority: Priority = "normal",
+        source: str = "",
+        attachments: Sequence[Attachment] = (),
     ) -> Queued:
         """Pass on an integration's message, which never has an operator's authority."""
         if priority == "interject":
-            raise HolonError("forbidden", "Only an operator's prompt may interject.")
+            raise HolonError("forbidden", "Only an operator's prompt may interject.", "Use `next`.")
         origin = Origin(kind="integration", name=source[:200])
-        say = inputs.Say(text=text, priority=priority)
+        say = inputs.Say(text=text, priority=priority, attachments=tuple(attachments))
         return await self._sender.say(await self._sender.agent_id(agent_id), say, origin)
+
+    async def enqueue_json(
+        self, agent_id: str, data: Any, priority: Priority = "normal", source: str = ""
+    ) -> Queued:
+        """A payload too long for a model is stored whole, and its start and end are shown."""
+        agent_id = await self._sender.agent_id(agent_id)
+        text, kept = json.dumps(data, ensure_ascii=False), []
+        if len(whole := text.encode(errors="replace")) > SHOWN_PAYLOAD_BYTES:
+            blob = await self._bus.codec.put_blob(whole)
+            kind = "application/json"
+            kept = [Attachment(name="payload.json", media_type=kind, size=len(whole), blob=blob)]
+        return await self.enqueue(agent_id, clip(text, SHOWN_PAYLOAD_BYTES), priority, source, kept)
 
     async def recheck_parked(self) -> None:
         """Have parked agents look again now, because settings or keys changed."""
@@ -145,32 +177,6 @@ class Agents:
                     id=uuid.uuid4().hex, created_at=now(), origin=origin, body=body
                 )
                 await self._bus.send(agent_id, given)
-
-    async def run(self, agent_id: str, message_id: str) -> Run:
-        """How the work stands that a prompt with `run` started."""
-        agent_id = await self._sender.agent_id(agent_id, or_deleted=True)
-        # Input leaves the inbox only after its commit, so the inbox must be looked at first.
-        queued = await self._bus.connection.last(layout.INBOX, layout.lane(agent_id, "operator"))
-        state = (await self._bus.journal.load(agent_id)).state
-        admitted = queued is None or state.covers("operator", queued.seq)
-        status = run_status(state, message_id) if admitted else "running"
-        if status == "running":
-            return Run(agent_id=agent_id, final_status=status, final_text="")
-        threads = [t for t in state.threads.values() if serves(t, message_id)]
-        asks = [a for a in state.asks.values() if any(a.thread == t.id for t in threads)]
-        briefs = await History(self._sender).briefs(agent_id, limit=50)
-        texts = [brief.text for brief in briefs if brief.run_id == message_id][:1]
-        if status != "completed":
-            waits = [f"Waiting for: {t.wait.reason}" for t in threads if t.wait]
-            parked = [state.parked.text] if state.parked else []
-            texts = parked or [ask.text for ask in asks] or [*texts, *waits]
-        return Run(
-            agent_id=agent_id,
-            final_status=status,
-            final_text="\n\n".join(texts),
-            ask_id=asks[0].id if asks else None,
-            work_item_id=next((t.id for t in threads if t.id in state.items), None),
-        )
 
     async def _command(self, agent_id: str, command: inputs.Body, check: bool = True) -> AgentView:
         agent_id = await self._sender.agent_id(agent_id) if check else agent_id

@@ -1,0 +1,135 @@
+"""Runs: the work that one prompt with run options started, followed to its end."""
+
+import asyncio
+import contextlib
+import shlex
+
+from holon import events as ev
+from holon import inputs
+from holon.records import HolonError, Record
+from holon.state import State
+from holon.views import RunStatus, run_status, serves
+from holon_bus import layout
+from holon_bus.client.history import History
+from holon_bus.client.sender import Sender
+
+_SEARCHED_COMMITS = 5000
+
+
+class Run(Record):
+    agent_id: str
+    final_status: RunStatus
+    final_text: str = ""
+    work_item_id: str | None = None
+    ask_id: str | None = None
+    parked: bool = False
+    """The work is kept, and goes on by itself once the cause in the text is mended."""
+    continue_with: str | None = None
+    """The command that makes the work go on."""
+
+
+class Runs:
+    def __init__(self, sender: Sender) -> None:
+        self._sender, self._bus = sender, sender.bus
+
+    async def get(self, agent_id: str, message_id: str) -> Run:
+        agent_id = await self._sender.agent_id(agent_id, or_deleted=True)
+        state = await self._settled(agent_id)
+        status = run_status(state, message_id) if state else "running"
+        if state is None or status == "running":
+            return Run(agent_id=agent_id, final_status=status)
+        if status == "completed":
+            return await self._ended(agent_id, message_id)
+        return await self._held_up(state, message_id, status)
+
+    async def abort(self, agent_id: str, message_id: str) -> Run:
+        """Stop this run, and no other work of its agent. What cannot pause is cancelled."""
+        agent_id = await self._sender.agent_id(agent_id, or_deleted=True)
+        # Each command needs an id of its own, which a key would deny them.
+        sender = Sender(self._bus, self._sender.operator, None)
+        for _ in range(100):
+            if (state := await self._settled(agent_id)) is None:
+                await asyncio.sleep(0.05)
+            elif command := _halting(state, message_id):
+                await sender.command(agent_id, command)
+            else:
+                break
+        return await self.get(agent_id, message_id)
+
+    async def _settled(self, agent_id: str) -> State | None:
+        """The agent's state, unless it has yet to admit something that an operator sent."""
+        # Input leaves the inbox only after its commit, so the inbox must be looked at first.
+        queued = await self._bus.connection.last(layout.INBOX, layout.lane(agent_id, "operator"))
+        state = (await self._bus.journal.load(agent_id)).state
+        return state if queued is None or state.covers("operator", queued.seq) else None
+
+    async def _held_up(self, state: State, run_id: str, status: RunStatus) -> Run:
+        threads = [t for t in state.threads.values() if serves(t, run_id)]
+        asks = [a for a in state.asks.values() if any(a.thread == t.id for t in threads)]
+        waits = [t.wait for t in threads if t.wait]
+        run = Run(
+            agent_id=state.agent_id,
+            final_status=status,
+            work_item_id=next((t.id for t in threads if t.id in state.items), None),
+            ask_id=asks[0].id if asks else None,
+        )
+        if state.parked and not waits:
+            return run.but(final_text=state.parked.text, parked=True)
+        if state.agent and state.agent.status == "stopped":
+            command = f"holon agent start {state.agent_id}"
+            return run.but(final_text="The agent is stopped.", continue_with=command)
+        if asks:
+            text = "\n\n".join(ask.text for ask in asks)
+            return run.but(final_text=text, continue_with=f"holon answer {asks[0].id} TEXT")
+        briefs = await History(self._sender).briefs(state.agent_id, limit=50)
+        texts = [b.text for b in briefs if (b.run_id, b.kind) == (run_id, "result")][:1]
+        texts += [f"Waiting for: {wait.reason}" for wait in waits]
+        item = f" --work-item {run.work_item_id}" if run.work_item_id else ""
+        command = f"holon prompt --agent {state.agent_id}{item} TEXT"
+        if resource := next((w.resource for w in waits if w.wake == "external"), None):
+            command = f"holon event publish --resource {shlex.quote(resource)}"
+        return run.but(final_text="\n\n".join(texts), continue_with=command)
+
+    async def _ended(self, agent_id: str, run_id: str) -> Run:
+        """Its own latest result, or else the first ending after its prompt: runs can share one."""
+        no_result = Run(
+            agent_id=agent_id, final_status="failed", final_text="It was aborted or cancelled."
+        )
+        found, cancelled, searched = no_result, set(), 0
+        async with contextlib.aclosing(self._bus.journal.backwards(agent_id)) as commits:
+            async for entry in commits:
+                for event in reversed(entry.commit.events):
+                    match event:
+                        case ev.WorkClosed(item=item) if item.state == "cancelled":
+                            found = no_result
+                            cancelled.add(item.id)
+                        case ev.TurnEnded(outcome="aborted"):
+                            found = no_result
+                        case ev.BriefPosted(brief=brief) if (
+                            brief.kind == "result" and brief.work_item_id not in cancelled
+                        ):
+                            found = Run(
+                                agent_id=agent_id,
+                                final_status="completed",
+                                final_text=brief.text,
+                                work_item_id=brief.work_item_id,
+                            )
+                            if brief.run_id == run_id:
+                                return found
+                        case ev.MessageAdmitted(message=message) if message.id == run_id:
+                            return found
+                if (searched := searched + 1) > _SEARCHED_COMMITS:
+                    break
+        raise HolonError("not_found", f"{agent_id} has no recent run {run_id[:80]!r}.")
+
+
+def _halting(state: State, run_id: str) -> inputs.Body | None:
+    """The next command that brings a run nearer to a halt, if there is one."""
+    threads = [t.id for t in state.threads.values() if serves(t, run_id)]
+    if any(map(state.in_turn, threads)):
+        return inputs.Control(action="abort")
+    if run_status(state, run_id) != "running":
+        return None
+    if item := next((thread for thread in threads if thread in state.items), None):
+        return inputs.CloseWork(work_item_id=item, state="cancelled", report_text="Aborted.")
+    return inputs.Control(action="delete") if state.agent and state.agent.temporary else None

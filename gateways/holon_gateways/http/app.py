@@ -1,0 +1,52 @@
+"""The application: a request passes the layers in the order listed here, and then its route."""
+
+from importlib.metadata import version
+
+from fastapi import Depends, FastAPI
+from fastapi.security import HTTPBearer
+from starlette.middleware import Middleware
+
+from holon_gateways.http import errors
+from holon_gateways.http.bodies import JsonBodies
+from holon_gateways.http.gateway import Gateway
+from holon_gateways.http.guard import Guard
+from holon_gateways.http.idempotency import Idempotency
+from holon_gateways.http.routes import (
+    agents,
+    events,
+    history,
+    inbox,
+    messages,
+    service,
+    tasks,
+    timers,
+    work_items,
+    workspaces,
+)
+
+NOUNS = (service, agents, messages, work_items, tasks, timers, workspaces, inbox, history, events)
+
+
+def build_app(gateway: Gateway) -> FastAPI:
+    app = FastAPI(
+        title="Holon",
+        version=version("holon-workbench"),
+        openapi_url="/api/openapi.json",
+        docs_url=None,  # Those pages load scripts from the internet.
+        redoc_url=None,
+        redirect_slashes=False,
+        middleware=[
+            Middleware(errors.Errors),
+            Middleware(Guard, gateway),
+            Middleware(JsonBodies),
+            Middleware(Idempotency, gateway.bus),
+        ],
+        exception_handlers=dict.fromkeys(errors.CAUGHT_BY_FASTAPI, errors.handle),
+        responses={"4XX": {"model": errors.Error}},
+        # This only describes the token in the OpenAPI document. The guard checks it.
+        dependencies=[Depends(HTTPBearer(auto_error=False))],
+    )
+    app.state.gateway = gateway
+    for noun in NOUNS:
+        app.include_router(noun.router)
+    return app

@@ -1,0 +1,107 @@
+"""Request bodies: bounded, and known to be sound JSON before any route sees them."""
+
+import json
+import math
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, model_validator
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from holon.records import HolonError
+from holon_bus.config_files import decode
+
+MAX_BYTES = 25 * 2**20
+MAX_DEPTH = 100
+MAX_DIGITS = 1000
+
+
+class Strict(BaseModel):
+    """A control body. A misspelt field is an error, since ignoring it would do something else."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_unknown_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {k: v for k, v in given.items() if v is not None or k in cls.model_fields}
+
+
+class JsonBodies:
+    """Leaves the bytes in `request.state.body`. No body at all counts as `{}`."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] in ("GET", "HEAD") or not scope["path"].startswith("/api/"):
+            return await self._app(scope, receive, send)
+        request = Request(scope, receive)
+        request.state.body = body = await _read(request) or b"{}"
+        _check(body)
+        # `curl -d` calls everything a form.
+        MutableHeaders(scope=scope)["content-type"] = "application/json"
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return await self._app(scope, replay, send)
+
+
+async def _read(request: Request) -> bytes:
+    too_large = HolonError("too_large", "The body is over the limit of 25 MB.", "Send less.")
+    if int(request.headers.get("content-length", 0)) > MAX_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+def _check(body: bytes) -> None:
+    too_deep = f"is nested deeper than the limit of {MAX_DEPTH} levels"
+    try:
+        text = decode(body)
+        value = json.loads(text, parse_constant=_finite, parse_float=_finite, parse_int=_whole)
+        if "\\ud" in text or "\\uD" in text:
+            json.dumps(value, ensure_ascii=False).encode()
+        fault = too_deep if _is_too_deep(value) else None
+    except UnicodeDecodeError as error:
+        fault = f"is not UTF-8, at byte {error.start}"
+    except UnicodeEncodeError:
+        fault = "holds a lone surrogate, which is not Unicode text"
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at")
+        fault = f"is not JSON: line {error.lineno}, column {error.colno}: {cause}"
+    except RecursionError:
+        fault = too_deep
+    except ValueError as error:
+        fault = str(error)
+    if fault:
+        raise HolonError("invalid", f"The body {fault}.", "Send one JSON value in UTF-8.")
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"holds {text[:20]}, which is not a finite number")
+    return number
+
+
+def _whole(text: str) -> int:
+    if len(text) > MAX_DIGITS:
+        raise ValueError(f"holds a number over the limit of {MAX_DIGITS} digits")
+    return int(text)
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        inside = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for node in inside for child in node if isinstance(child, (dict, list))]
+    return bool(level)

@@ -1,0 +1,86 @@
+"""Every failure leaves as `{ok: false, code, error, hint}`."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from holon.records import HolonError, Record, explain
+from holon.text import headline
+
+log = logging.getLogger(__name__)
+
+STATUS = {
+    "unauthorized": 401,
+    "forbidden": 403,
+    "not_found": 404,
+    "method_not_allowed": 405,
+    "conflict": 409,
+    "too_large": 413,
+    "invalid": 422,
+    "busy": 429,
+    "internal": 500,
+    "unavailable": 503,
+}
+CAUGHT_BY_FASTAPI = (HTTPException, RequestValidationError)
+_SEE_ROUTES = "GET /api/openapi.json describes every route."
+
+
+class Error(Record):
+    ok: bool = False
+    code: str
+    error: str
+    hint: str
+
+
+def refusal(
+    code: str, error: str, hint: str = "", headers: Mapping[str, str] | None = None
+) -> Response:
+    body = Error(code=code, error=error, hint=hint).model_dump_json()
+    return Response(body, STATUS[code], headers, "application/json")
+
+
+async def handle(request: Request, error: BaseException) -> Response:
+    route = headline(f"{request.method} {request.scope['path']}")
+    match error:
+        case HolonError():
+            return refusal(error.code, error.error, error.hint)
+        case RequestValidationError() | ValidationError():
+            return refusal("invalid", f"{explain(error.errors())}.", _SEE_ROUTES)
+        case HTTPException(status_code=404):
+            return refusal("not_found", f"There is no route {route}.", _SEE_ROUTES)
+        case HTTPException(status_code=405):
+            text = f"{route} has the wrong method."
+            return refusal("method_not_allowed", text, _SEE_ROUTES, error.headers)
+        case HTTPException() | ClientDisconnect():
+            return refusal("invalid", "The request cannot be read.", _SEE_ROUTES)
+        case asyncio.CancelledError():
+            return refusal("unavailable", "Holon is stopping.", "Try again once it has started.")
+    log.error("%s failed", route, exc_info=error)
+    return refusal("internal", "Holon has a fault of its own.", "See `holon daemon logs`.")
+
+
+class Errors:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
+        async def noting(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting)
+        except (Exception, asyncio.CancelledError) as error:  # The server cancels when it stops.
+            response = await handle(Request(scope), error)
+            if not started:
+                await response(scope, receive, send)

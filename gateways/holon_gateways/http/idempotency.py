@@ -1,0 +1,51 @@
+"""`Idempotency-Key`: a POST that is sent again is done once, and gets its first answer."""
+
+import asyncio
+import hashlib
+import weakref
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from holon.records import HolonError
+from holon_bus.bus import Bus
+from holon_bus.client import Client
+from holon_bus.client.receipts import Receipt
+
+
+class Idempotency:
+    def __init__(self, app: ASGIApp, bus: Bus) -> None:
+        self._app, self._receipts = app, Client(bus).receipts
+        self._in_flight = weakref.WeakValueDictionary[str, asyncio.Lock]()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope)
+        key, body = request.headers.get("idempotency-key"), getattr(request.state, "body", None)
+        if not (key and body and request.method == "POST"):
+            return await self._app(scope, receive, send)
+        parts = (key.encode(), scope["raw_path"], scope["query_string"], body)
+        digest = hashlib.sha256(b"\0".join(parts)).hexdigest()
+        # If the gateway dies before it has a receipt, the bus knows the repeat by this.
+        request.state.idempotency_key = digest
+        async with self._in_flight.setdefault(key, asyncio.Lock()):
+            receipt = await self._receipts.get(key)
+            if receipt is None:
+                receipt = await self._perform(scope, receive, digest)
+                if receipt.status < 300:
+                    await self._receipts.put(key, receipt)
+        if receipt.request_digest != digest:
+            text = "This Idempotency-Key was used for another request."
+            raise HolonError("conflict", text, "Give each request a key of its own.")
+        response = Response(receipt.body, receipt.status, media_type="application/json")
+        return await response(scope, receive, send)
+
+    async def _perform(self, scope: Scope, receive: Receive, digest: str) -> Receipt:
+        sent: list[Message] = []
+
+        async def keep(message: Message) -> None:
+            sent.append(message)
+
+        await self._app(scope, receive, keep)
+        body = b"".join(message.get("body", b"") for message in sent)
+        return Receipt(request_digest=digest, status=sent[0]["status"], body=body)

@@ -1,0 +1,68 @@
+"""Agents."""
+
+from typing import Literal
+
+from fastapi import APIRouter
+
+from holon.agents import DEFAULT_HOST
+from holon.settings import ModelName
+from holon.views import AgentView
+from holon_bus.client.agents import AgentState
+from holon_gateways.http.bodies import Strict
+from holon_gateways.http.gateway import AGENT, CONTROL, Cursor, Holon, Limit
+
+router = APIRouter(tags=["agents"])
+
+
+class NewAgent(Strict):
+    host: str = DEFAULT_HOST
+    temporary: bool = False
+
+
+class Control(Strict):
+    action: Literal["start", "stop"]
+
+
+class Model(Strict):
+    model: ModelName | None
+
+
+@router.get("/api/agents/list")
+async def list_agents(holon: Holon, limit: Limit = 1000, cursor: Cursor = None) -> list[AgentView]:
+    return await holon.agents.list(limit, cursor)
+
+
+@router.get(AGENT + "/status")
+async def status(holon: Holon, agent_id: str) -> AgentView:
+    return await holon.agents.status(agent_id)
+
+
+@router.get(AGENT + "/state")
+async def state(holon: Holon, agent_id: str) -> AgentState:
+    return await holon.agents.state(agent_id)
+
+
+@router.post(CONTROL + "/create")
+async def create(holon: Holon, agent_id: str, body: NewAgent) -> AgentView:
+    return await holon.agents.create(agent_id, host=body.host, temporary=body.temporary)
+
+
+@router.post(CONTROL + "/control")
+async def control(holon: Holon, agent_id: str, body: Control) -> AgentView:
+    return await holon.agents.control(agent_id, body.action)
+
+
+@router.post(CONTROL + "/current-run/abort")
+async def abort(holon: Holon, agent_id: str, body: Strict) -> AgentView:
+    return await holon.agents.control(agent_id, "abort")
+
+
+@router.post(CONTROL + "/delete")
+async def delete(holon: Holon, agent_id: str, body: Strict) -> AgentView:
+    return await holon.agents.control(agent_id, "delete")
+
+
+@router.post(CONTROL + "/model")
+async def set_model(holon: Holon, agent_id: str, body: Model) -> AgentView:
+    """Null goes back to the default of the settings."""
+    return await holon.agents.set_model(agent_id, body.model)

@@ -1,0 +1,36 @@
+"""The operator's inbox."""
+
+from fastapi import APIRouter
+
+from holon.work import Ask
+from holon_bus.client.sender import Queued
+from holon_gateways.http.bodies import Strict
+from holon_gateways.http.gateway import Cursor, Holon, Limit
+
+router = APIRouter(tags=["inbox"])
+
+
+class Answer(Strict):
+    text: str
+
+
+@router.get("/api/inbox")
+async def list_asks(
+    holon: Holon, agent_id: str | None = None, limit: Limit = 100, cursor: Cursor = None
+) -> list[Ask]:
+    return await holon.asks.list(agent_id, limit=limit, cursor=cursor)
+
+
+@router.get("/api/inbox/{id}")
+async def get_ask(holon: Holon, id: str) -> Ask:
+    return await holon.asks.get(id)
+
+
+@router.post("/api/inbox/{id}/answer")
+async def answer(holon: Holon, id: str, body: Answer) -> Queued:
+    return await holon.asks.answer(id, body.text)
+
+
+@router.post("/api/inbox/{id}/dismiss")
+async def dismiss(holon: Holon, id: str, body: Strict) -> Ask:
+    return await holon.asks.dismiss(id)

@@ -1,0 +1,95 @@
+"""Messages to an agent, from an operator or an integration, and the runs that they start."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body
+from pydantic import BaseModel, ConfigDict, Field
+
+from holon.inputs import Line
+from holon.messages import Priority, RunOptions
+from holon.records import HolonError
+from holon.settings import ModelName
+from holon_bus.client.agents import refuse_claims
+from holon_bus.client.runs import Run
+from holon_bus.client.sender import Queued
+from holon_gateways.http.bodies import Strict
+from holon_gateways.http.gateway import AGENT, CONTROL, Holon
+
+router = APIRouter(tags=["messages"])
+
+
+class NewRun(Strict):
+    model: ModelName | None = None
+    workspace: str | None = None
+    max_turns: int | None = Field(None, ge=1, le=1_000_000)
+
+
+class Prompt(Strict):
+    text: str
+    work_item_id: str | None = None
+    priority: Priority = "normal"
+    run: NewRun | None = None
+
+
+class Enqueue(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    text: str | None = None
+    data: Any = Field(None, alias="json")
+    priority: Priority = "normal"
+    origin: str | dict[str, Any] | None = Field(None, description="A name for the sender.")
+
+    @property
+    def source(self) -> str:
+        if isinstance(self.origin, dict):
+            names = (self.origin.get(field) for field in ("source", "name", "kind"))
+            return next((name for name in names if isinstance(name, str)), "")
+        return self.origin or ""
+
+
+class Wake(Strict):
+    reason: Line
+    source: str = ""
+
+
+@router.post(CONTROL + "/prompt")
+async def prompt(holon: Holon, agent_id: str, body: Prompt) -> Queued:
+    """With `run`, the reply's `message_id` names a run."""
+    return await holon.agents.prompt(
+        agent_id,
+        body.text,
+        work_item_id=body.work_item_id,
+        priority=body.priority,
+        run=RunOptions(**dict(body.run)) if body.run else None,
+    )
+
+
+@router.get(AGENT + "/runs/{message_id}")
+async def run(holon: Holon, agent_id: str, message_id: str) -> Run:
+    return await holon.runs.get(agent_id, message_id)
+
+
+@router.post(CONTROL + "/runs/{message_id}/abort")
+async def abort_run(holon: Holon, agent_id: str, message_id: str, body: Strict) -> Run:
+    return await holon.runs.abort(agent_id, message_id)
+
+
+@router.post(AGENT + "/enqueue")
+async def enqueue(holon: Holon, agent_id: str, body: Enqueue) -> Queued:
+    """Never has an operator's authority."""
+    refuse_claims({**(body.model_extra or {}), "origin": body.origin})
+    if (body.text is None) == (body.data is None):
+        raise HolonError("invalid", "Give either `text` or `json`.")
+    if body.text is None:
+        return await holon.agents.enqueue_json(agent_id, body.data, body.priority, body.source)
+    return await holon.agents.enqueue(agent_id, body.text, body.priority, body.source)
+
+
+@router.post(CONTROL + "/wake")
+async def wake(holon: Holon, agent_id: str, body: Wake) -> Queued:
+    return await holon.agents.enqueue(agent_id, body.reason, source=body.source or "wake")
+
+
+@router.post("/api/webhooks/generic/{agent_id}")
+async def webhook(holon: Holon, agent_id: str, body: Annotated[Any, Body()] = None) -> Queued:
+    return await holon.agents.enqueue_json(agent_id, body, source="webhook")

@@ -1,0 +1,52 @@
+"""The gateway itself."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter
+
+from holon.agents import MAIN
+from holon.records import HolonError
+from holon_gateways.http.gateway import Holon, This
+
+router = APIRouter(tags=["service"])
+
+CAPABILITIES = (
+    "agents",
+    "runs",
+    "work_items",
+    "tasks",
+    "timers",
+    "workspaces",
+    "inbox",
+    "events",
+    "events.stream",
+    "idempotency",
+)
+
+
+@router.get("/healthz")
+async def health(gateway: This) -> dict[str, bool]:
+    if not gateway.bus.connection.nats.is_connected:
+        raise HolonError("unavailable", "The bus is not connected.", "See `holon daemon status`.")
+    if not gateway.ready:
+        raise HolonError("unavailable", "Holon is starting.", "It needs an agent worker.")
+    return {"ok": True}
+
+
+@router.get("/api/handshake")
+async def handshake(holon: Holon, gateway: This) -> dict[str, Any]:
+    return {
+        "ok": True,
+        "protocol": {"name": "holon-control", "version": 1},
+        "auth": {"mode": "bearer", "required": True},
+        "capabilities": CAPABILITIES,
+        "runtime": {
+            "version": version("holon-workbench"),
+            "home_dir": str(gateway.home.path),
+            "access": gateway.access,
+            "default_agent": MAIN,
+            "default_model": (await holon.bus.settings()).model.default,
+            "config_error": gateway.settings.problem,
+        },
+    }

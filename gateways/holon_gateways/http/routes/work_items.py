@@ -1,0 +1,89 @@
+"""WorkItems."""
+
+from typing import Annotated
+
+from fastapi import APIRouter
+from pydantic import Field, field_validator
+
+from holon.inputs import Line, WorkFields
+from holon.views import Activity, WorkView
+from holon.work import Todo, WorkState
+from holon_bus.client.work import Why
+from holon_gateways.http.bodies import Strict
+from holon_gateways.http.gateway import AGENT, CONTROL, Cursor, Holon, Limit
+
+router = APIRouter(tags=["work items"])
+
+
+class NewTodo(Todo, Strict):
+    pass
+
+
+class Changes(WorkFields, Strict):
+    todo_list: Annotated[tuple[NewTodo, ...], Field(max_length=200)] | None = None
+
+    @field_validator("blocked_by")
+    @classmethod
+    def _null_clears(cls, blocker: str | None) -> str:
+        return blocker or ""
+
+
+class NewItem(Changes):
+    objective: Line
+    workspace: str | None = None
+
+
+class Closing(Strict):
+    report_text: str = ""
+
+
+@router.get("/api/work-items")
+@router.get(AGENT + "/work-items")
+async def list_items(
+    holon: Holon,
+    agent_id: str | None = None,
+    state: WorkState | None = None,
+    activity: Activity | None = None,
+    limit: Limit = 100,
+    cursor: Cursor = None,
+) -> list[WorkView]:
+    return await holon.work.list(
+        agent_id, state=state, activity=activity, limit=limit, cursor=cursor
+    )
+
+
+@router.get("/api/work-items/{id}")
+@router.get(AGENT + "/work-items/{id}")
+async def get_item(holon: Holon, id: str, agent_id: str | None = None) -> WorkView:
+    return await holon.work.get(id, agent_id)
+
+
+@router.get("/api/work-items/{id}/why")
+@router.get(AGENT + "/work-items/{id}/why")
+async def why(holon: Holon, id: str, agent_id: str | None = None) -> Why:
+    return await holon.work.why(id, agent_id)
+
+
+@router.post(CONTROL + "/work-items")
+async def create_item(holon: Holon, agent_id: str, body: NewItem) -> WorkView:
+    return await holon.work.create(agent_id, body, body.workspace)
+
+
+@router.patch(CONTROL + "/work-items/{id}")
+async def update_item(holon: Holon, agent_id: str, id: str, body: Changes) -> WorkView:
+    return await holon.work.update(id, body, agent_id)
+
+
+@router.post(CONTROL + "/work-items/{id}/pick")
+async def pick_item(holon: Holon, agent_id: str, id: str, body: Strict) -> WorkView:
+    return await holon.work.pick(id, agent_id)
+
+
+@router.post(CONTROL + "/work-items/{id}/complete")
+async def complete_item(holon: Holon, agent_id: str, id: str, body: Closing) -> WorkView:
+    return await holon.work.close(id, "completed", body.report_text, agent_id)
+
+
+@router.post(CONTROL + "/work-items/{id}/cancel")
+async def cancel_item(holon: Holon, agent_id: str, id: str, body: Closing) -> WorkView:
+    return await holon.work.close(id, "cancelled", body.report_text, agent_id)

@@ -1,0 +1,83 @@
+"""Serve the API until told to stop."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+
+from holon.agents import MAIN
+from holon.records import HolonError
+from holon_bus.bus import Bus
+from holon_bus.client import Client
+from holon_bus.home import Home
+from holon_gateways.http.app import build_app
+from holon_gateways.http.gateway import Gateway
+from holon_gateways.http.settings_watch import SettingsWatch
+
+log = logging.getLogger(__name__)
+
+WATCH_SECONDS = 0.5
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # Signals belong to whoever owns the process.
+
+
+async def serve(
+    bus: Bus, home: Home, host: str, port: int, access: str, stop: asyncio.Event
+) -> None:
+    token = os.environ.get("HOLON_CONTROL_TOKEN") or home.secret("token")
+    gateway = Gateway(bus, home, SettingsWatch(bus, home), host, access, token, stop)
+    config = uvicorn.Config(
+        build_app(gateway),
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        server_header=False,
+        timeout_graceful_shutdown=1,
+    )
+    server = _Server(config)
+    with _listen(host, port) as listener:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(server.serve([listener]))
+            upkeep = group.create_task(_keep_up(gateway))
+            await stop.wait()
+            upkeep.cancel()
+            server.should_exit = True
+
+
+async def _keep_up(gateway: Gateway) -> None:
+    complaint = ""
+    while True:
+        try:
+            await gateway.settings.sync()
+            if not gateway.ready:
+                await Client(gateway.bus).agents.ensure(MAIN)
+                gateway.ready = True
+            complaint = ""
+        except HolonError as error:
+            if error.error != complaint:
+                log.warning("Trying again: %s", error.error)
+            complaint = error.error
+        await asyncio.sleep(WATCH_SECONDS)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        text = f"Cannot listen on {host}, port {port}: {error.strerror}."
+        raise HolonError("unavailable", text, "Choose another with --port.") from None
+    # asyncio sets this only on sockets that it made. Without it a reply can wait 40 ms for an ack.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

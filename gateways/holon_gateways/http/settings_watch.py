@@ -1,0 +1,67 @@
+"""Keeps the settings on the bus equal to config.json."""
+
+import asyncio
+import logging
+import os
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from holon.records import HolonError, explain
+from holon.settings import ModelSettings, Settings
+from holon_bus.bus import Bus
+from holon_bus.client import Client
+from holon_bus.config_files import CONFIG, CREDENTIALS, load_settings
+from holon_bus.home import Home
+
+log = logging.getLogger(__name__)
+
+
+class SettingsWatch:
+    def __init__(self, bus: Bus, home: Home) -> None:
+        self._bus, self._home = bus, home
+        self._published: object = None
+        self._publishing = asyncio.Lock()
+        self.problem: str | None = None
+        """Why the last good settings are in force instead of the file's."""
+
+    async def sync(self) -> None:
+        """Costs two stats when nothing has changed."""
+        async with self._publishing:
+            # Taken before the read, so that a write in between is seen next time.
+            stamps = [_stamp(self._home.path / name) for name in (CONFIG, CREDENTIALS)]
+            if stamps != self._published:
+                if settings := self._load():
+                    await self._bus.publish_settings(settings)
+                await Client(self._bus).agents.recheck_parked()
+                self._published = stamps
+
+    def _load(self) -> Settings | None:
+        try:
+            settings = _with_environment(load_settings(self._home))
+        except HolonError as error:
+            if str(error) != self.problem:
+                log.warning("Keeping the last good settings. %s", error)
+            self.problem = str(error)
+            return None
+        self.problem = None
+        return settings
+
+
+def _with_environment(settings: Settings) -> Settings:
+    if not (model := os.environ.get("HOLON_MODEL")):
+        return settings
+    try:
+        default = ModelSettings(default=model).default
+    except ValidationError as error:
+        hint = "Mend the variable, then run `holon daemon restart`."
+        raise HolonError("invalid", f"HOLON_MODEL: {explain(error.errors())}.", hint) from None
+    return settings.but(model=settings.model.but(default=default))
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        stat = path.stat()
+    except OSError as error:
+        return (error.errno or 0,)
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
