@@ -26,6 +26,10 @@ from holon_bus.routes import Routes
 log = logging.getLogger(__name__)
 
 
+class HostAbsent(Unreachable):
+    pass
+
+
 class Alarm(Record):
     agent_id: str
     at: datetime
@@ -130,7 +134,8 @@ class Bus:
                 return await self.ask(layout.host_reads(host), read, Outcome, timeout)
             except Unreachable:
                 if asyncio.get_running_loop().time() > give_up:
-                    raise Unreachable(f"The host {host}") from None
+                    await self.events_end()  # Raises if it is the bus that is away.
+                    raise HostAbsent(f"The host {host}") from None
                 await asyncio.sleep(0.1)
 
     @contextlib.asynccontextmanager

@@ -70,6 +70,7 @@ def _say(step: Step, given: inputs.Input, say: inputs.Say) -> None:
         raise HolonError("not_found", f"There is no agent {state.agent_id}.")
     thread = say.work_item_id or (addressee(state) if by_operator and not say.ask_id else GENERAL)
     if answered := state.asks.get(say.ask_id or "") if by_operator else None:
+        thread = answered.thread
         close_ask(step, answered, answered_by=given.origin.name or "operator")
         if answered.topic == PARKED:
             parking.look_again(step, call_anyway=True)

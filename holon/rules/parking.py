@@ -30,7 +30,8 @@ def park(
     told = [a for a in step.state.asks.values() if a.topic == PARKED]
     if not told or not (same or (old and old.text == text)):
         _withdraw(step)
-        ask(step, step.turn.thread, PARKED, f"{text}\nThe work is kept, and goes on by itself.")
+        thread = step.turn.thread if step.turn.thread in step.state.threads else GENERAL
+        ask(step, thread, PARKED, f"{text}\nThe work is kept, and goes on by itself.")
 
 
 def look_again(step: Step, *, call_anyway: bool = False) -> None:

@@ -45,22 +45,18 @@ def wanted(state: State) -> dict[Want, AnyLookup | None]:
     return {Want(turn.id, turn.rounds, c.call.id): c.lookup for c in turn.calls if c.lookup}
 
 
-def advance(step: Step, families: frozenset[str], *, at_boundary: bool = False) -> None:
-    """Move on until the agent needs a model, a host or new input.
-
-    `at_boundary` says that no model call is under way, so giving way would waste nothing.
-    """
+def advance(step: Step, families: frozenset[str]) -> None:
+    """Move on until the agent needs a model, a host or new input."""
     while step.state.exists and step.agent.status == "active":
-        if step.state.turn is None:
-            if not _start_turn(step):
-                parking.unpark(step)
-                break
-            at_boundary = True
+        if step.state.turn is None and not _start_turn(step):
+            parking.unpark(step)
+            break
         if step.turn.calls:
             calls.start_calls(step, families)
             if step.turn.calls:
                 break
-        at_boundary = at_boundary or any(isinstance(e, ev.CallFinished) for e in step.events)
+        # Otherwise a model call is under way, which giving way would waste.
+        at_boundary = any(isinstance(e, ev.CallFinished | ev.TurnStarted) for e in step.events)
         if not (at_boundary and _end_at_boundary(step)):
             break
     deadlines.set_alarm(step)

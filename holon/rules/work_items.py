@@ -5,6 +5,7 @@ from typing import Literal
 from holon.effects import DropRoute
 from holon.events import WorkChanged, WorkClosed, WorkOpened
 from holon.inputs import WorkFields
+from holon.jobs import StopCommand
 from holon.records import HolonError
 from holon.rules import tasks, timers
 from holon.rules.operator_inbox import close_asks, post_brief
@@ -60,6 +61,9 @@ def close(
     if state == "cancelled":
         for task in running:
             tasks.stop(step, task.id, quiet=True)
+        # A command that has ended may have left a `server &` behind.
+        for ended in (id for id in thread.task_ids if id not in step.state.tasks):
+            step.send_job(StopCommand(task_id=ended))
     for timer in [t for t in step.state.timers.values() if t.work_item_id == item.id]:
         timers.cancel(step, timer.id)
     step.effects += [DropRoute(follow_id=f.id, resource=f.resource) for f in thread.follows]

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from holon.exchange import Call, ToolSpec
 from holon.jobs import Outcome
 from holon.records import HolonError, explain
+from holon.settings import Settings
 from holon.step import Step
 from holon.tools import commands, files, waiting, work, workspaces
 from holon.tools.tool import Answer, Tool
@@ -18,6 +19,11 @@ TOOLS: dict[str, type[Tool]] = {
     for tool in module.TOOLS
 }
 FAMILIES = frozenset(tool.family for tool in TOOLS.values())
+
+
+def enabled(settings: Settings) -> frozenset[str]:
+    chosen = settings.tools.families
+    return FAMILIES if chosen is None else FAMILIES & frozenset(chosen)
 
 
 @functools.cache

@@ -79,7 +79,7 @@ class TaskOutput(CommandTool):
         else:
             return Done(f"There is no task {self.task_id}. ListTasks shows yours.", ok=False)
         span = f"bytes {output.offset} to {output.next_offset} of {output.total_bytes}"
-        return Done(f"{self.task_id}: {status}. Output, {span}:\n{output.text}")
+        return Done(f"{self.task_id}: {status}. Output, {span}:\n{output.text}\n{outcome.text}")
 
 
 class TaskInput(CommandTool):

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -45,7 +45,7 @@ class Machine:
         self._home, self._on_output, self._output_cap = home, on_output, output_cap
         self._queues: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
 
-    async def perform(self, job: Job) -> AsyncIterator[Outcome]:
+    async def perform(self, job: Job) -> AsyncGenerator[Outcome]:
         """One outcome; two for a command that outlasts its yield time.
 
         It raises OSError only when the home's own disk fails under a command that has started.

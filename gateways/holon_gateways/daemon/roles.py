@@ -1,0 +1,63 @@
+"""One process of one role. The only module that knows both the workers and the gateways.
+
+Each role imports only its own code, so a host worker loads no web server and no model library.
+"""
+
+import argparse
+import asyncio
+import logging
+import signal
+import sys
+
+from holon.agents import DEFAULT_HOST, valid_name
+from holon.records import HolonError
+from holon_bus.bus import Bus
+from holon_bus.home import Home
+from holon_bus.server.embedded import bus_url
+
+BUS_PATIENCE = 20
+
+
+async def play(options: argparse.Namespace) -> None:
+    home, stop = Home.from_env(), asyncio.Event()
+    host_name = valid_name(options.host_name, "host name")
+    async with Bus.connect(bus_url(home), patience=BUS_PATIENCE) as bus:
+        for signal_number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
+        if options.role == "agent":
+            from holon_workers.agent import worker as agent_worker
+
+            await agent_worker.serve(bus, home, stop)
+        elif options.role == "host":
+            from holon_workers.host import worker as host_worker
+
+            await host_worker.serve(bus, home, host_name, stop)
+        elif options.role == "router":
+            from holon_workers import alarms, router, serving
+
+            async with serving.until(stop, router.route_events(bus), alarms.ring_alarms(bus)):
+                pass
+        else:
+            from holon_gateways.http import server
+
+            await server.serve(bus, home, options.host, options.port, options.access, stop)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="holon worker")
+    parser.add_argument("role", choices=["agent", "host", "router", "gateway"])
+    parser.add_argument("--host-name", default=DEFAULT_HOST)
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=7878)
+    parser.add_argument("--access", default="local")
+    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
+    for name in ("holon_bus", "holon_workers", "holon_gateways"):
+        logging.getLogger(name).setLevel(logging.INFO)
+    try:
+        asyncio.run(play(parser.parse_args()))
+    except HolonError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+import hashlib
+
+import pytest
+
+from holon_bus.client import Client
+from support.scripted_model import ScriptedModel, say
+from support.system import System
+
+
+@pytest.fixture
+def unstarted(tmp_path):
+    """A home with a scripted model, whose daemon is not running yet."""
+    with ScriptedModel() as model, System(tmp_path, model) as system:
+        yield system
+
+
+@pytest.fixture
+def holon(unstarted):
+    """A daemon of the test's own, for tests that kill or reconfigure it."""
+    return unstarted.start()
+
+
+@pytest.fixture(scope="session")
+def _one_daemon(tmp_path_factory):
+    with ScriptedModel() as model, System(tmp_path_factory.mktemp("shared"), model) as system:
+        yield system.start()
+
+
+@pytest.fixture
+def shared(_one_daemon):
+    """A daemon that other tests use before and after: keep to the `agent` fixture's agent."""
+    model = _one_daemon.model
+    model.script = lambda request: say("OK.")
+    model.requests.clear()
+    yield _one_daemon
+    errors, model.errors = model.errors, []
+    if errors:
+        raise errors[0]
+
+
+@pytest.fixture
+def system(request):
+    """Whichever of `holon` and `shared` the test uses."""
+    return request.getfixturevalue("holon" if "holon" in request.fixturenames else "shared")
+
+
+@pytest.fixture
+async def client(system):
+    async with Client.connect(system.bus_url) as connected:
+        yield connected
+
+
+@pytest.fixture
+async def agent(client, request):
+    """The id of a new agent, which is stopped afterwards so that it calls no later test's model."""
+    name = "t" + hashlib.sha256(request.node.nodeid.encode()).hexdigest()[:8]
+    await client.agents.create(name)
+    yield name
+    if any(view.identity.agent_id == name for view in await client.agents.list()):
+        await client.agents.control(name, "stop")

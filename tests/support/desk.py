@@ -1,0 +1,129 @@
+"""Drives the core by plain function calls, as a worker would, with a clock of its own."""
+
+import itertools
+import json
+from datetime import UTC, datetime, timedelta
+
+from holon import effects, inputs
+from holon import events as ev
+from holon.exchange import Call, Reply
+from holon.fold import fold
+from holon.jobs import Ending, Outcome, Output
+from holon.messages import OPERATOR, RUNTIME, Origin
+from holon.rules import turns
+from holon.rules.decide import Arrival, Thought, decide
+from holon.rules.delivery import next_batch
+from holon.state import State
+from holon.tools import FAMILIES
+from holon.views import work_view
+
+
+def call(name, /, **arguments):
+    return name, json.dumps(arguments)
+
+
+class Desk:
+    def __init__(self, agent_id="main", **created):
+        self.state = State(agent_id=agent_id)
+        self.now = datetime(2026, 10, 23, 7, tzinfo=UTC)
+        self.commits = {}
+        self.families = FAMILIES
+        self._numbers = itertools.count(1)
+        self.send(inputs.CreateAgent(**created))
+
+    def step(self, **happened):
+        seed = f"commit{next(self._numbers)}"
+        commit = decide(self.state, self.now, seed, self.families, **happened).commit(None)
+        self.commits[commit.prev] = commit
+        self.state = fold(self.state, commit, next(self._numbers))
+        return commit
+
+    def arrival(self, body, origin=OPERATOR, id=None, lane=None, events_seq=0):
+        seq = next(self._numbers)
+        given = inputs.Input(
+            id=id or f"msg_{seq}",
+            created_at=self.now,
+            origin=origin,
+            events_seq=events_seq,
+            body=body,
+        )
+        return Arrival(lane or origin.lane, seq, given)
+
+    def send(self, body, origin=OPERATOR, **options):
+        return self.step(arrivals=[self.arrival(body, origin, **options)])
+
+    def say(self, text, **options):
+        return self.send(inputs.Say(text=text, **options))
+
+    def enqueue(self, text, **options):
+        return self.send(inputs.Say(text=text, **options), Origin(kind="integration"))
+
+    def thought(self, *calls, text="", cut_short=False):
+        """What a worker would bring back for the request that the state calls for now."""
+        turn = self.state.turn
+        batch = next_batch(self.state.threads[turn.thread], 100_000)
+        made = tuple(Call(id=f"c{next(self._numbers)}", name=n, arguments=a) for n, a in calls)
+        return Thought(
+            Reply(model="scripted/model", text=text, calls=made, cut_short=cut_short),
+            tuple(ev.Shown(id=u.id, address=u.address) for u in batch),
+            ev.Opening(system="system", briefing="briefing") if turn.opened is None else None,
+        )
+
+    def bring(self, result):
+        want = next(iter(turns.wanted(self.state)))
+        return self.step(results={want: result})
+
+    def reply(self, *calls, **options):
+        return self.bring(self.thought(*calls, **options))
+
+    def command_ends(self, task_id, exit_status=0, text=""):
+        ending = Ending(status="failed" if exit_status else "completed", exit_status=exit_status)
+        return self.job_done(task_id, Outcome(output=Output(text=text, ending=ending)))
+
+    def job_done(self, job_id, outcome=None):
+        return self.send(inputs.JobDone(job_id=job_id, outcome=outcome or Outcome()), RUNTIME)
+
+    def sleep(self, **span):
+        """Let time pass, ringing the alarm when it is due."""
+        self.now += timedelta(**span)
+        if self.state.alarm and self.state.alarm <= self.now:
+            self.send(inputs.Tick(at=self.state.alarm), RUNTIME)
+
+    def open_item(self, objective, *then):
+        """An operator opens an item, and the model replies to it with these calls."""
+        commit = self.send(inputs.OpenWork(fields=inputs.WorkFields(objective=objective)))
+        if then:
+            self.reply(*then)
+        return next(e.item.id for e in commit.events if isinstance(e, ev.WorkOpened))
+
+    def events(self, kind):
+        return [e for commit in self.commits.values() for e in commit.events if isinstance(e, kind)]
+
+    def effects(self, kind):
+        return [
+            e for commit in self.commits.values() for e in commit.effects if isinstance(e, kind)
+        ]
+
+    @property
+    def jobs(self):
+        return [effect.job for effect in self.effects(effects.SendJob)]
+
+    @property
+    def results(self):
+        return [event.result for event in self.events(ev.CallFinished)]
+
+    @property
+    def briefs(self):
+        return [(event.brief.kind, event.brief.text) for event in self.events(ev.BriefPosted)]
+
+    @property
+    def turn_thread(self):
+        return self.state.turn.thread if self.state.turn else None
+
+    def view(self, item_id):
+        return work_view(self.state, self.state.items[item_id])
+
+    def unread(self, thread):
+        """The texts that the thread's next request would add."""
+        texts = {e.message.id: e.message.text for e in self.events(ev.MessageAdmitted)}
+        return [texts[unread.id] for unread in self.state.threads[thread].unread]

@@ -1,0 +1,19 @@
+"""Waiting for a condition instead of a fixed time."""
+
+import asyncio
+import inspect
+import time
+
+
+async def eventually(check, timeout=45):
+    """The first true value of `check()`, which may be async."""
+    deadline = time.monotonic() + timeout
+    while True:
+        value = check()
+        if inspect.isawaitable(value):
+            value = await value
+        if value:
+            return value
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Still false after {timeout} s: {inspect.getsource(check)}")
+        await asyncio.sleep(0.03)

@@ -1,0 +1,55 @@
+"""Performing a commit's effects, and writing the records that follow from it."""
+
+import asyncio
+
+from holon import effects
+from holon.views import changed_records
+from holon_bus import layout
+from holon_bus.bus import Alarm, Bus
+from holon_bus.journal import SNAPSHOT_EVERY, Loaded
+
+_WRITES_AT_ONCE = 50
+
+
+async def perform(bus: Bus, loaded: Loaded) -> None:
+    state, commit = loaded.state, loaded.head
+    if commit is None:
+        return
+    agent_id = state.agent_id
+    for effect in commit.effects:
+        match effect:
+            case effects.SendJob(host=host, job=job):
+                await bus.store(layout.jobs_queue(host).subject, job, job.id)
+            case effects.SendInputTo():
+                await bus.send(effect.agent_id, effect.input)
+            case effects.SetAlarm(at=at):
+                await bus.store(layout.TIMERS_SUBJECT, Alarm(agent_id=agent_id, at=at), commit.id)
+            case effects.AddRoute():
+                await bus.routes.add(agent_id, effect)
+            case effects.DropRoute():
+                await bus.routes.drop(effect)
+            case effects.Forget():
+                for bucket in (bus.work_items, bus.tasks, bus.timers, bus.asks):
+                    await bucket.forget(agent_id, state.seq)
+                await bus.journal.forget_before(state)
+    await _write_records(bus, loaded)
+    if state.commits % SNAPSHOT_EVERY == 0:
+        await bus.journal.snapshot(state)
+
+
+def must_not_linger(loaded: Loaded) -> bool:
+    """Whether repeating the effects days later, when repeats are forgotten, could send twice."""
+    pending = loaded.head.effects if loaded.head else ()
+    return any(isinstance(effect, effects.AddRoute | effects.SendInputTo) for effect in pending)
+
+
+async def _write_records(bus: Bus, loaded: Loaded) -> None:
+    """The agent's own record goes last, so a client that sees it sees the others."""
+    assert loaded.head is not None
+    state = loaded.state
+    records = changed_records(state, loaded.head)
+    writes = [(*bus.place(state.agent_id, id, record), record) for id, record in records.items()]
+    others, own = writes[:-1], writes[-1:]
+    groups = [others[n : n + _WRITES_AT_ONCE] for n in range(0, len(others), _WRITES_AT_ONCE)]
+    for group in (*groups, own):
+        await asyncio.gather(*(b.advance(key, record, state.seq) for b, key, record in group))

@@ -1,0 +1,37 @@
+"""Letting one suspect agent have the worker to itself, so that a crash points at it alone."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+
+
+class Gate:
+    def __init__(self) -> None:
+        self._sharing = 0
+        self._alone: object | None = None
+        self._changed = asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def shared(self) -> AsyncIterator[None]:
+        await self._until(lambda: self._alone is None)
+        self._sharing += 1
+        try:
+            yield
+        finally:
+            self._sharing -= 1
+            self._changed.set()
+
+    async def enter_alone(self, who: object) -> None:
+        await self._until(lambda: self._alone in (None, who))
+        self._alone = who
+        await self._until(lambda: self._sharing == 0)
+
+    def leave(self, who: object) -> None:
+        if self._alone is who:
+            self._alone = None
+            self._changed.set()
+
+    async def _until(self, holds: Callable[[], bool]) -> None:
+        while not holds():
+            self._changed.clear()
+            await self._changed.wait()

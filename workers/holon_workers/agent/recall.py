@@ -1,0 +1,68 @@
+"""Answering a model's questions about its work and tasks, closed ones included.
+
+State is the authority on what is open. What has closed is in the KV buckets, or is about to be.
+"""
+
+from holon import events as ev
+from holon.briefing import describe_item, describe_wait
+from holon.jobs import RESULT_CHARS, Outcome
+from holon.lookups import RecallTasks, RecallWork
+from holon.rules.tasks import standing
+from holon.state import State
+from holon.text import headline
+from holon.views import WorkView, work_view
+from holon.work import Task
+from holon_bus.bus import Bus
+
+LISTED = 50
+
+
+async def work(bus: Bus, state: State, query: RecallWork) -> Outcome:
+    just_closed = (e.item for e in await _latest(bus, state) if isinstance(e, ev.WorkClosed))
+    known = {item.id: work_view(state, item) for item in (*state.items.values(), *just_closed)}
+    if query.id is not None:
+        item = known.get(query.id) or await bus.work_items.get(_key(state, query.id))
+        if item is None:
+            return Outcome(ok=False, text=f"There is no WorkItem {query.id}. Try ListWorkItems.")
+        lines = [_summary(item), *describe_item(item, RESULT_CHARS - 4000)]
+        return Outcome(text="\n".join(lines))
+    if query.state != "open":
+        known = {item.id: item for item in await bus.work_items.under(state.agent_id)} | known
+    items = [item for item in known.values() if query.state in ("all", item.state)]
+    items.sort(key=lambda item: item.created_at, reverse=True)
+    return _listing([_summary(item) for item in items], "WorkItems")
+
+
+async def tasks(bus: Bus, state: State, query: RecallTasks) -> Outcome:
+    latest = await _latest(bus, state)
+    known = {e.task.id: e.task for e in latest if isinstance(e, ev.TaskChanged)} | state.tasks
+    if query.id is not None:
+        task = known.get(query.id) or await bus.tasks.get(_key(state, query.id))
+        if task is None:
+            return Outcome(ok=False, text=f"There is no task {query.id}. Try ListTasks.")
+        return Outcome(text=f"{standing(task)}. TaskOutput shows what it wrote.")
+    known = {task.id: task for task in await bus.tasks.under(state.agent_id)} | known
+    found: list[Task] = [task for task in known.values() if task.background]
+    found.sort(key=lambda task: (task.ended_at is None, task.created_at), reverse=True)
+    return _listing([standing(task) for task in found], "background tasks")
+
+
+async def _latest(bus: Bus, state: State) -> tuple[ev.AnyEvent, ...]:
+    """The events of the one commit whose records may not be written yet."""
+    entry = await bus.journal.at(state.seq)
+    return entry.commit.events if entry else ()
+
+
+def _key(state: State, id: str) -> str:
+    return f"{state.agent_id}.{id if id.isascii() and id.isidentifier() else '-'}"[:200]
+
+
+def _summary(item: WorkView) -> str:
+    stands = item.activity if item.state == "open" else item.state
+    wait = f", for {describe_wait(item.wait)}" if item.wait else ""
+    return f"{item.id} ({stands}{wait}): {headline(item.objective, 200)}"
+
+
+def _listing(lines: list[str], what: str) -> Outcome:
+    more = [f"... and {len(lines) - LISTED} older."] if len(lines) > LISTED else []
+    return Outcome(text="\n".join(lines[:LISTED] + more) or f"No {what}.")

@@ -1,0 +1,239 @@
+"""The loop around the core for one agent: load, read, decide, append, perform, ack.
+
+A bell is an inbox message in a worker's hands. It is acked only once the committed cursor covers
+it and the commit's effects are done. While a model call or lookup runs, the commit's claim names
+one bell, which stays unacked, so that a crash rings again.
+"""
+
+import asyncio
+import logging
+import uuid
+from dataclasses import dataclass
+
+from holon.inputs import Input
+from holon.lookups import AnyLookup
+from holon.messages import LANES, Lane
+from holon.records import HolonError, Record
+from holon.rules.decide import Arrival, Result, decide
+from holon.rules.takeovers import runs_alone
+from holon.rules.turns import Want, wanted
+from holon.state import Claim, State
+from holon.step import Step
+from holon.tools import enabled
+from holon_bus import layout
+from holon_bus.bus import Bus, now
+from holon_bus.codec import Undecodable
+from holon_bus.connection import Unreachable
+from holon_bus.journal import Fenced, Loaded
+from holon_workers.agent import effects
+from holon_workers.agent.activities import Activities
+
+log = logging.getLogger(__name__)
+
+SILENCE_SECONDS = 4
+RING_AGAIN_SECONDS = 0.25
+BATCH_INPUTS = 500
+BATCH_BYTES = 4 * 2**20
+
+
+class Nudge(Record):
+    """Is this claim's turn still running? If so, there is input up to these sequences."""
+
+    agent_id: str
+    claim_id: str
+    rung: dict[Lane, int]
+
+
+class StillHeld(Record):
+    held: bool
+
+
+@dataclass(frozen=True)
+class Bell:
+    lane: Lane
+    verdict: asyncio.Future[float | None]
+
+
+class Runner:
+    def __init__(
+        self, bus: Bus, activities: Activities, worker: str, agent_id: str, settled: Loaded | None
+    ) -> None:
+        self._bus, self._activities, self._worker = bus, activities, worker
+        self.settled = settled
+        """The latest commit whose effects this worker knows to be done."""
+        self._loaded = settled or Loaded(State(agent_id=agent_id))
+        self._claim: Claim | None = None
+        self._bells: dict[int, Bell] = {}
+        self._nudged: dict[Lane, int] = {}
+        self._running: dict[Want, asyncio.Task[Result]] = {}
+        self._news = asyncio.Event()
+        self._letting_go = False
+
+    @property
+    def _state(self) -> State:
+        return self._loaded.state
+
+    def ring(self, lane: Lane, seq: int) -> asyncio.Future[float | None]:
+        self._bells[seq] = bell = Bell(lane, asyncio.get_running_loop().create_future())
+        self._news.set()
+        return bell.verdict
+
+    def nudge(self, nudge: Nudge) -> bool:
+        if self._claim is None or self._claim.id != nudge.claim_id:
+            return False
+        for lane, seq in nudge.rung.items():
+            self._nudged[lane] = max(seq, self._nudged.get(lane, 0))
+        self._news.set()
+        return True
+
+    def let_go(self) -> None:
+        self._letting_go = True
+        self._news.set()
+
+    async def run(self) -> None:
+        delay = 0.0
+        try:
+            while self._bells and not self._letting_go:
+                try:
+                    await self._cycle()
+                except Unreachable:
+                    await asyncio.sleep(0.2)
+            if self._claim:
+                await self._settle()
+                await self._commit(self._empty_step(), self._claim.but(worker=""))
+        except Fenced:
+            log.debug("%s: another worker committed first", self._state.agent_id)
+        except HolonError as error:
+            log.warning("%s will be tried again: %s", self._state.agent_id, error)
+            delay = 1
+        except Exception:
+            log.exception("%s will be tried again", self._state.agent_id)
+            delay = 1
+        finally:
+            self._claim = None
+            self._run_only({})
+            self._activities.gate.leave(self)
+            self._answer(list(self._bells), delay)
+
+    async def _cycle(self) -> None:
+        self._news.clear()
+        if self._claim is None and not await self._may_act():
+            return
+        await self._settle()
+        arrivals = await self._read_lanes()
+        results = {want: task.result() for want, task in self._running.items() if task.done()}
+        if arrivals or results or self._claim is None:
+            await self._step(arrivals, results)
+        self._ack_covered()
+        if self._claim and not self._unread_lanes():
+            await self._news.wait()
+
+    async def _may_act(self) -> bool:
+        """Load the agent, and deal with the bells that call for no commit from this worker."""
+        self._nudged.clear()
+        self._loaded = await self._bus.journal.load(self._state.agent_id, self._loaded)
+        claim = self._state.claim
+        if claim is None:
+            await self._settle()
+        self._ack_covered()
+        if not self._bells or claim is None or not claim.worker:
+            return bool(self._bells)
+        asked_about = list(self._bells)
+        nudge = Nudge(agent_id=self._state.agent_id, claim_id=claim.id, rung=self._unread_lanes())
+        try:
+            subject = layout.claims(claim.worker)
+            if not (await self._bus.ask(subject, nudge, StillHeld, SILENCE_SECONDS)).held:
+                return True
+        except Unreachable:
+            return True
+        self._answer([seq for seq in asked_about if seq != claim.bell], RING_AGAIN_SECONDS)
+        self._answer([claim.bell], layout.ACK_WAIT)
+        return False
+
+    async def _step(self, arrivals: list[Arrival], results: dict[Want, Result]) -> None:
+        state, families = self._state, enabled(await self._bus.settings())
+        died = self._claim is None and state.claim is not None and bool(state.claim.worker)
+        step = decide(state, now(), uuid.uuid4().hex, families, arrivals, results, died)
+        claim = (self._claim or self._new_claim()) if wanted(step.state) else None
+        # The gate comes before the claim, or a crash while queuing would count against this agent.
+        if claim and runs_alone(step.state):
+            await self._activities.gate.enter_alone(self)
+        else:
+            self._activities.gate.leave(self)
+        await self._commit(step, claim)
+        for want in results:
+            del self._running[want]
+        self._run_only(wanted(self._state))
+        await self._settle()
+
+    def _new_claim(self) -> Claim:
+        """It names a bell that nobody can have decided to ack: the old claim's, or a new one."""
+        old = self._state.claim
+        fresh = (seq for seq, bell in self._bells.items() if not self._state.covers(bell.lane, seq))
+        bell = old.bell if old and old.bell in self._bells else max(fresh)
+        return Claim(worker=self._worker, id=uuid.uuid4().hex, bell=bell)
+
+    async def _commit(self, step: Step, claim: Claim | None) -> None:
+        self._claim = self._claim or claim  # A nudge can come as soon as the commit is stored.
+        try:
+            self._loaded = await self._bus.journal.append(self._state, step.commit(claim))
+        finally:
+            stored = self._state.claim
+            self._claim = stored if stored == self._claim else None
+
+    async def _settle(self) -> None:
+        """Perform the latest commit's effects, which the next commit will take as done."""
+        if self.settled is self._loaded:
+            return
+        await effects.perform(self._bus, self._loaded)
+        if self._state.claim is None and effects.must_not_linger(self._loaded):
+            await self._commit(self._empty_step(), None)
+        self.settled = self._loaded
+
+    def _empty_step(self) -> Step:
+        return Step(self._state, now(), uuid.uuid4().hex)
+
+    def _unread_lanes(self) -> dict[Lane, int]:
+        rung = dict(self._nudged)
+        for seq, bell in self._bells.items():
+            rung[bell.lane] = max(seq, rung.get(bell.lane, 0))
+        return {
+            lane: rung[lane] for lane in LANES if not self._state.covers(lane, rung.get(lane, 0))
+        }
+
+    async def _read_lanes(self) -> list[Arrival]:
+        arrivals: list[Arrival] = []
+        size = 0
+        for lane, rung in self._unread_lanes().items():
+            subject, seq = layout.lane(self._state.agent_id, lane), self._state.cursors.get(lane, 0)
+            while seq < rung and len(arrivals) < BATCH_INPUTS and size < BATCH_BYTES:
+                stored = await self._bus.connection.next(layout.INBOX, subject, seq)
+                if stored is None:
+                    arrivals.append(Arrival(lane, rung, "It was removed from the inbox unread."))
+                    break
+                seq, size = stored.seq, size + len(stored.data)
+                try:
+                    given = await self._bus.codec.decode(Input, stored.data)
+                    arrivals.append(Arrival(lane, seq, given))
+                except Undecodable as error:
+                    kept = await self._bus.codec.put_blob(stored.data)
+                    arrivals.append(Arrival(lane, seq, f"{error} It is kept as the blob {kept}."))
+        return arrivals
+
+    def _run_only(self, wants: dict[Want, AnyLookup | None]) -> None:
+        for want in self._running.keys() - wants.keys():
+            self._running.pop(want).cancel()
+        for want in wants.keys() - self._running.keys():
+            activity = self._activities.perform(self._loaded, wants[want])
+            self._running[want] = task = asyncio.create_task(activity)
+            task.add_done_callback(lambda _: self._news.set())
+
+    def _ack_covered(self) -> None:
+        kept = self._state.claim.bell if self._state.claim else None
+        covered = [seq for seq, bell in self._bells.items() if self._state.covers(bell.lane, seq)]
+        self._answer([seq for seq in covered if seq != kept], None)
+
+    def _answer(self, seqs: list[int], verdict: float | None) -> None:
+        for seq in seqs:
+            if (bell := self._bells.pop(seq, None)) and not bell.verdict.done():
+                bell.verdict.set_result(verdict)

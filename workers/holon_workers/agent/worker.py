@@ -1,0 +1,99 @@
+"""The agent worker: answers the shared doorbell, with one runner for each agent that has rung."""
+
+import asyncio
+import contextlib
+import logging
+import uuid
+
+from cachetools import LRUCache
+
+from holon.agents import valid_name
+from holon.messages import LANES
+from holon.records import HolonError
+from holon_bus import layout
+from holon_bus.bus import Bus
+from holon_bus.connection import Stored
+from holon_bus.home import Home
+from holon_bus.journal import Loaded
+from holon_bus.queues import Consumer
+from holon_workers.agent.activities import Activities
+from holon_workers.agent.models import Models
+from holon_workers.agent.runner import Nudge, Runner, StillHeld
+from holon_workers.serving import until
+
+log = logging.getLogger(__name__)
+
+CACHED_AGENTS = 1000
+DRAIN_SECONDS = 2
+
+
+class AgentWorker:
+    def __init__(self, bus: Bus, models: Models) -> None:
+        self._bus = bus
+        self._id = uuid.uuid4().hex
+        self._activities = Activities(bus, models)
+        self._runners: dict[str, tuple[Runner, asyncio.Task[None]]] = {}
+        self._settled: LRUCache[str, Loaded] = LRUCache(CACHED_AGENTS)
+
+    async def run(self, stop: asyncio.Event) -> None:
+        doorbell = Consumer(self._bus.connection, layout.DOORBELL, self._ring)
+        try:
+            async with (
+                self._bus.answering(layout.claims(self._id), Nudge, self._nudged),
+                until(stop, doorbell.run()),
+            ):
+                doorbell.stop_taking()
+                await self._drain()
+        finally:
+            for _, task in self._runners.values():
+                task.cancel()
+
+    async def _ring(self, bell: Stored) -> float | None:
+        _, _, agent_id, lane_name = bell.subject.split(".")
+        lane = next((lane for lane in LANES if lane == lane_name), None)
+        if lane is None or not _is_agent_id(agent_id):
+            log.warning("Dropped a message on %r, which is no agent's lane.", bell.subject)
+            return None
+        if agent_id not in self._runners:
+            known = self._settled.pop(agent_id, None)
+            runner = Runner(self._bus, self._activities, self._id, agent_id, known)
+            self._runners[agent_id] = runner, asyncio.create_task(self._drive(agent_id, runner))
+        return await self._runners[agent_id][0].ring(lane, bell.seq)
+
+    async def _drive(self, agent_id: str, runner: Runner) -> None:
+        try:
+            await runner.run()
+        finally:
+            del self._runners[agent_id]
+            if runner.settled:
+                self._settled[agent_id] = runner.settled
+
+    async def _nudged(self, nudge: Nudge) -> StillHeld:
+        entry = self._runners.get(nudge.agent_id)
+        return StillHeld(held=entry is not None and entry[0].nudge(nudge))
+
+    async def _drain(self) -> None:
+        """Let calls that are about to end do so, then hand the rest over with no crash counted."""
+        await self._wait_for_runners()
+        for runner, _ in self._runners.values():
+            runner.let_go()
+        await self._wait_for_runners()
+
+    async def _wait_for_runners(self) -> None:
+        if tasks := [task for _, task in self._runners.values()]:
+            await asyncio.wait(tasks, timeout=DRAIN_SECONDS)
+
+
+def _is_agent_id(text: str) -> bool:
+    with contextlib.suppress(HolonError):
+        return valid_name(text) == text
+    return False
+
+
+async def serve(bus: Bus, home: Home, stop: asyncio.Event) -> None:
+    models = Models(home)
+    warming = asyncio.create_task(models.warm())
+    try:
+        await AgentWorker(bus, models).run(stop)
+    finally:
+        warming.cancel()

@@ -1,0 +1,39 @@
+"""Durable alarms: one waits in its queue, handed back with a delay until it is due."""
+
+import logging
+
+from holon.inputs import Input, Tick
+from holon.messages import RUNTIME
+from holon_bus import layout
+from holon_bus.bus import Alarm, Bus, now
+from holon_bus.codec import Undecodable
+from holon_bus.connection import Stored
+from holon_bus.queues import Consumer
+
+log = logging.getLogger(__name__)
+
+LONGEST_DELAY = 3600
+"""So that a changed clock, or a machine that slept, is noticed."""
+
+
+async def ring_alarms(bus: Bus) -> None:
+    async def look_at(stored: Stored) -> float | None:
+        try:
+            alarm = await bus.codec.decode(Alarm, stored.data)
+        except Undecodable as error:
+            log.error("Dropped alarm %d. %s", stored.seq, error)
+            return None
+        # The server's delay is only a hint: after a restart it can fire early.
+        if (left := (alarm.at - now()).total_seconds()) > 0:
+            return min(max(left, 0.005), LONGEST_DELAY)
+        tick = Input(
+            id=f"tick.{stored.seq}",
+            created_at=now(),
+            origin=RUNTIME,
+            events_seq=await bus.events_end(),
+            body=Tick(at=alarm.at),
+        )
+        await bus.send(alarm.agent_id, tick)
+        return None
+
+    await Consumer(bus.connection, layout.ALARMS, look_at, limit=256).run()

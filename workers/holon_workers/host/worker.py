@@ -1,0 +1,59 @@
+"""The host worker: a job stays in its queue until its last result is stored."""
+
+import asyncio
+import contextlib
+import logging
+import resource
+
+from holon.inputs import Input, JobDone
+from holon.jobs import Job, Read
+from holon.messages import RUNTIME
+from holon_bus import layout
+from holon_bus.bus import Bus, Live, now
+from holon_bus.codec import Undecodable
+from holon_bus.connection import Stored
+from holon_bus.home import Home
+from holon_bus.queues import Consumer
+from holon_workers.host.machine import Machine
+from holon_workers.serving import until
+
+log = logging.getLogger(__name__)
+
+OPEN_FILES = 8192
+
+
+async def serve(bus: Bus, home: Home, host: str, stop: asyncio.Event) -> None:
+    async def show(job: Job, text: str) -> None:
+        await bus.show_live(Live(kind="output", agent_id=job.agent_id, task_id=job.id, text=text))
+
+    async def work_on(stored: Stored) -> None:
+        try:
+            job = await bus.codec.decode(Job, stored.data)
+        except Undecodable as error:
+            log.error("Dropped job %d of %s. %s", stored.seq, stored.subject, error)
+            return
+        async with contextlib.aclosing(machine.perform(job)) as outcomes:
+            async for outcome in outcomes:
+                interim = outcome.output is not None and outcome.output.ending is None
+                result = Input(
+                    id=f"{job.id}.{'running' if interim else 'done'}",
+                    created_at=now(),
+                    origin=RUNTIME,
+                    events_seq=await bus.events_end() if outcome.output else 0,
+                    body=JobDone(job_id=job.id, outcome=outcome),
+                )
+                await bus.send(job.agent_id, result)
+
+    _allow_open_files()
+    machine = Machine(home, show)
+    jobs = Consumer(bus.connection, layout.jobs_queue(host), work_on)
+    async with bus.answering(layout.host_reads(host), Read, machine.read), until(stop, jobs.run()):
+        jobs.stop_taking()
+
+
+def _allow_open_files() -> None:
+    """Each running task holds two, and macOS starts a process with room for 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
