@@ -32,7 +32,7 @@ STREAMS: dict[str, dict[str, Any]] = {
     JOURNAL: {
         "subjects": ["holon.journal.*"],
         # Only appends that pass the fence are announced, so readers need no consumer.
-        "republish": {"src": "holon.journal.*", "dest": "holon.committed.*", "headers_only": True},
+        "republish": {"src": "holon.journal.>", "dest": "holon.committed.>", "headers_only": True},
     },
     JOBS: {"subjects": ["holon.jobs.*"], "retention": "workqueue"},
     TIMERS: {"subjects": [TIMERS_SUBJECT], "retention": "workqueue"},
