@@ -134,6 +134,8 @@ def read_document(path: Path) -> Document:
         cause = f"line {line}: not UTF-8 or UTF-16 text"
     except json.JSONDecodeError as error:
         cause = f"line {error.lineno}, column {error.colno}: {error.msg.removesuffix(' at')}"
+        if error.msg.startswith("Expecting"):
+            cause += " (plain JSON has no comments and no comma before a closing bracket)"
     except (ValueError, RecursionError) as error:
         cause = str(error)
     else:
