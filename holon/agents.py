@@ -4,7 +4,10 @@ import re
 from datetime import datetime
 from typing import Literal
 
+from holon.mcp import McpServer
 from holon.records import HolonError, Record
+from holon.settings import Effort
+from holon.worktrees import Managed
 
 MAIN = "main"
 DEFAULT_HOST = "local"
@@ -24,6 +27,14 @@ def valid_name(name: str, what: str = "agent id") -> str:
 class Workspace(Record):
     id: str
     path: str
+    worktree: Managed | None = None
+
+
+class Parent(Record):
+    """A private child is one of its parent's tasks."""
+
+    agent_id: str
+    task_id: str
 
 
 class Agent(Record):
@@ -31,6 +42,12 @@ class Agent(Record):
     status: Literal["active", "stopped", "deleted"] = "active"
     host: str = DEFAULT_HOST
     model: str | None = None
+    effort: Effort | None = None
+    template: str | None = None
+    mcp: tuple[McpServer, ...] = ()
+    makers: tuple[str, ...] = ()
+    """The agents that it descends from, the first of which an operator made."""
+    parent: Parent | None = None
     temporary: bool = False
     """It goes away once its work is done, leaving its records."""
     workspaces: tuple[Workspace, ...] = ()

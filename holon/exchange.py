@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from holon.messages import Attachment
 from holon.records import Record
 
 
@@ -65,6 +66,8 @@ class CallResult(Record):
     name: str
     text: str
     ok: bool = True
+    attachments: tuple[Attachment, ...] = ()
+    """Images, which the model is shown after the results of its reply."""
 
 
 Entry = Told | Reply | CallResult

@@ -7,9 +7,10 @@ from pydantic import AfterValidator, Field
 
 from holon.agents import DEFAULT_HOST
 from holon.jobs import Outcome, RunCommand
+from holon.mcp import McpServer
 from holon.messages import Attachment, Origin, Priority, RunOptions
 from holon.records import Record
-from holon.settings import ModelName
+from holon.settings import Effort, ModelName
 from holon.work import PlanStatus, Todo
 
 TEN_YEARS_MS = 10 * 366 * 86_400_000
@@ -98,6 +99,7 @@ class CreateAgent(Command):
     kind: Literal["create_agent"] = "create_agent"
     host: str = DEFAULT_HOST
     temporary: bool = False
+    template: str | None = None
 
 
 class Control(Command):
@@ -108,6 +110,15 @@ class Control(Command):
 class SetModel(Command):
     kind: Literal["set_model"] = "set_model"
     model: ModelName | None
+    effort: Effort | None = None
+
+
+class SetMcpServer(Command):
+    """Add or replace a server. None removes the one of this name."""
+
+    kind: Literal["set_mcp_server"] = "set_mcp_server"
+    name: str
+    server: McpServer | None
 
 
 class OpenWork(Command):
@@ -192,6 +203,7 @@ Body = (
     | CreateAgent
     | Control
     | SetModel
+    | SetMcpServer
     | OpenWork
     | ChangeWork
     | PickWork

@@ -4,10 +4,13 @@ A job changes something, so it is stored and runs once. A read changes nothing a
 In both, `root` is the directory that relative paths start from; none means the AgentHome.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from holon import guidance, images, mcp, memory, web, worktrees
+from holon.exchange import Usage
+from holon.messages import Attachment
 from holon.records import Record
 
 RESULT_CHARS = 24_000
@@ -57,13 +60,18 @@ class ApplyPatch(Record):
     patch: str
 
 
-class RetireHome(Record):
-    """Put a deleted agent's AgentHome out of the way of a later agent of the same name."""
-
-    op: Literal["retire_home"] = "retire_home"
-
-
-Action = RunCommand | SendInput | StopCommand | WriteFile | EditFile | ApplyPatch | RetireHome
+Action = (
+    RunCommand
+    | SendInput
+    | StopCommand
+    | WriteFile
+    | EditFile
+    | ApplyPatch
+    | guidance.Actions
+    | worktrees.Actions
+    | images.Actions
+    | mcp.Actions
+)
 
 
 class Job(Record):
@@ -71,6 +79,8 @@ class Job(Record):
     agent_id: str
     root: str | None = None
     action: Annotated[Action, Field(discriminator="op")]
+    answered: bool = True
+    """Whether its outcome is sent back, which costs the agent a commit."""
 
 
 class ReadFile(Record):
@@ -96,7 +106,16 @@ class FindDirectory(Record):
     path: str
 
 
-Query = ReadFile | ReadOutput | FindDirectory
+Query = (
+    ReadFile
+    | ReadOutput
+    | FindDirectory
+    | guidance.Queries
+    | memory.Queries
+    | web.Queries
+    | images.Queries
+    | mcp.Queries
+)
 
 
 class Read(Record):
@@ -133,3 +152,8 @@ class Outcome(Record):
     """The absolute paths of the files that were written or removed."""
     output: Output | None = None
     directory: str | None = None
+    attachments: tuple[Attachment, ...] = ()
+    data: dict[str, Any] = {}
+    """The fields of the record that the job or query names as its answer."""
+    spent: dict[str, Usage] = {}
+    """By model, if a model was called for it."""

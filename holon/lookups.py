@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from holon import images
 from holon.jobs import Read
 from holon.records import Record
 
@@ -28,5 +29,16 @@ class RecallTasks(Record):
     id: str | None = None
 
 
-AnyLookup = AskHost | RecallWork | RecallTasks
+class RecallAgents(Record):
+    """One agent, or a list of all."""
+
+    kind: Literal["recall_agents"] = "recall_agents"
+    id: str | None = None
+
+
+class RecallModels(Record):
+    kind: Literal["recall_models"] = "recall_models"
+
+
+AnyLookup = AskHost | RecallWork | RecallTasks | RecallAgents | RecallModels | images.Lookups
 Lookup = Annotated[AnyLookup, Field(discriminator="kind")]

@@ -131,6 +131,40 @@ class ToolSettings(Record):
     )
 
 
+class RoleSettings(Record):
+    default: ModelName | None = Field(default=None, description="The model for this job.")
+
+
+class FetchSettings(Record):
+    allowed_hosts: tuple[str, ...] = Field(
+        default=(),
+        description="Hosts that WebFetch may reach although their address is private. "
+        "`*.example.com` and `host:port` work too.",
+    )
+    denied_hosts: tuple[str, ...] = Field(
+        default=(), description="Hosts that WebFetch never reaches."
+    )
+
+
+class SearchSettings(Record):
+    provider: Literal["duckduckgo", "searxng", "brave", "tavily"] = Field(
+        default="duckduckgo", description="Who answers WebSearch. The default needs no key."
+    )
+    base_url: BaseUrl | None = Field(
+        default=None, description="The provider's address. SearXNG has no default."
+    )
+    credential_profile: str | None = Field(
+        default=None,
+        description="The profile that holds the key. Unset: the one named after the provider, "
+        "else BRAVE_API_KEY or TAVILY_API_KEY.",
+    )
+
+
+class WebSettings(Record):
+    fetch: FetchSettings = FetchSettings()
+    search: SearchSettings = SearchSettings()
+
+
 class BusSettings(Record):
     server_binary: str | None = Field(
         default=None, description="The nats-server to run. Unset: Holon finds or fetches one."
@@ -144,4 +178,7 @@ class Settings(Record):
         default={}, description="Custom endpoints, and changes to built-in providers."
     )
     tools: ToolSettings = ToolSettings()
+    vision: RoleSettings = RoleSettings()
+    image_generation: RoleSettings = RoleSettings()
+    web: WebSettings = WebSettings()
     bus: BusSettings = BusSettings()

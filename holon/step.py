@@ -5,7 +5,7 @@ The clock and the seed for new ids are given, so the same state and input give t
 
 import contextlib
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import UTC, datetime
 
 from holon.agents import Agent
 from holon.effects import Effect, SendJob
@@ -13,13 +13,17 @@ from holon.events import AnyEvent, Commit
 from holon.fold import apply
 from holon.jobs import Action, Job
 from holon.records import HolonError, derive_id
+from holon.settings import Settings
 from holon.state import Claim, State, Turn
 
 
 class Step:
-    def __init__(self, state: State, now: datetime, seed: str) -> None:
+    def __init__(self, state: State, now: datetime, seed: str, settings: Settings) -> None:
+        """`now` is in the zone whose midnight starts a new day."""
         self.state = state.fork()
-        self.now = now
+        self.now = now.astimezone(UTC)
+        self.today = now.date().isoformat()
+        self.settings = settings
         self.events: list[AnyEvent] = []
         self.effects: list[Effect] = []
         self.seen: list[int] = []
@@ -45,9 +49,16 @@ class Step:
         apply(self.state, event)
         self.events.append(event)
 
-    def send_job(self, action: Action, root: str | None = None, job_id: str | None = None) -> str:
+    def send_job(
+        self,
+        action: Action,
+        root: str | None = None,
+        job_id: str | None = None,
+        *,
+        answered: bool = True,
+    ) -> str:
         job_id = job_id or self.new_id("job")
-        job = Job(id=job_id, agent_id=self.agent.id, root=root, action=action)
+        job = Job(id=job_id, agent_id=self.agent.id, root=root, action=action, answered=answered)
         self.effects.append(SendJob(host=self.agent.host, job=job))
         return job_id
 

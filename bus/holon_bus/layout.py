@@ -96,6 +96,11 @@ def host_reads(host: str) -> str:
     return f"holon.host.{host}"
 
 
+def host_part(host: str, part: str) -> str:
+    """Where a part of a host worker takes operators' requests."""
+    return f"holon.host.{host}.{part}"
+
+
 def claims(worker: str) -> str:
     return f"holon.claims.{worker}"
 

@@ -12,14 +12,14 @@ from holon.text import clip
 from holon.tools.tool import Answer, Done, Sent
 
 
-def start_calls(step: Step, families: frozenset[str]) -> None:
+def start_calls(step: Step) -> None:
     reading = False
     for open_call in step.turn.calls:
         call = open_call.call
         if open_call.job_id or (reading and not open_call.lookup and not tools.only_reads(call)):
             return
         if not open_call.lookup:
-            _attempt(step, call, None, families)
+            _attempt(step, call, None)
         still_open = next((c for c in step.turn.calls if c.call.id == call.id), None)
         if still_open and (still_open.job_id or not tools.only_reads(call)):
             return
@@ -33,12 +33,14 @@ def call_for_job(step: Step, job_id: str) -> Call | None:
 
 def conclude(step: Step, call: Call, outcome: Outcome) -> None:
     """A started call's job or lookup has an outcome."""
-    _attempt(step, call, outcome, frozenset())
+    _attempt(step, call, outcome)
 
 
 def finish(step: Step, call: Call, done: Done) -> None:
     text = clip(done.text, RESULT_CHARS + 500)
-    result = CallResult(call_id=call.id, name=call.name, text=text, ok=done.ok)
+    result = CallResult(
+        call_id=call.id, name=call.name, text=text, ok=done.ok, attachments=done.attachments
+    )
     event = CallFinished(
         thread=step.turn.thread, result=result, changed=done.changed, ends_turn=done.ends_turn
     )
@@ -65,12 +67,12 @@ def _how_far(step: Step, open_call: OpenCall, stop_commands: bool) -> str:
     return f"The command runs on in the background as {task.id}; its result will come as a message."
 
 
-def _attempt(step: Step, call: Call, outcome: Outcome | None, families: frozenset[str]) -> None:
+def _attempt(step: Step, call: Call, outcome: Outcome | None) -> None:
     answer: Answer
     try:
         with step.all_or_nothing():
             if outcome is None:
-                answer = tools.start(step, call, families)
+                answer = tools.start(step, call)
             else:
                 answer = tools.finish(step, call, outcome)
     except HolonError as error:

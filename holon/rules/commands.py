@@ -4,7 +4,8 @@ from holon import inputs
 from holon.agents import MAIN, Agent
 from holon.effects import Forget
 from holon.events import AgentChanged, AgentCreated
-from holon.jobs import RetireHome, SendInput
+from holon.guidance import RetireHome
+from holon.jobs import SendInput
 from holon.messages import Message
 from holon.records import HolonError
 from holon.rules import parking, tasks, timers, turns, work_items, workspaces
@@ -24,9 +25,11 @@ def obey(step: Step, given: inputs.Input) -> str:
     match command:
         case inputs.Control(action=action):
             _control(step, action)
-        case inputs.SetModel(model=model):
-            step.emit(AgentChanged(agent=agent.but(model=model)))
+        case inputs.SetModel(model=model, effort=effort):
+            step.emit(AgentChanged(agent=agent.but(model=model, effort=effort)))
             parking.look_again(step)
+        case inputs.SetMcpServer():
+            _set_mcp_server(step, command)
         case inputs.OpenWork():
             return _open_work(step, given, command)
         case inputs.ChangeWork():
@@ -81,9 +84,17 @@ def _create_agent(step: Step, command: inputs.CreateAgent) -> str:
         raise HolonError("conflict", f"The agent {agent_id} already exists.")
     if step.state.agent:
         step.effects.append(Forget())
-    agent = Agent(id=agent_id, host=command.host, temporary=command.temporary, created_at=step.now)
+    agent = Agent(id=agent_id, created_at=step.now, **command.model_dump(exclude={"kind"}))
     step.emit(AgentCreated(agent=agent))
     return agent_id
+
+
+def _set_mcp_server(step: Step, command: inputs.SetMcpServer) -> None:
+    others = tuple(server for server in step.agent.mcp if server.name != command.name)
+    if command.server is None and others == step.agent.mcp:
+        raise HolonError("not_found", f"{step.agent.id} has no MCP server {command.name!r}.")
+    servers = (*others, command.server) if command.server else others
+    step.emit(AgentChanged(agent=step.agent.but(mcp=servers)))
 
 
 def _control(step: Step, action: str) -> None:
@@ -117,7 +128,7 @@ def _delete(step: Step) -> None:
 
 
 def _retire(step: Step) -> None:
-    step.send_job(RetireHome())
+    step.send_job(RetireHome(born=step.agent.created_at), answered=False)
     step.emit(AgentChanged(agent=step.agent.but(status="deleted")))
 
 

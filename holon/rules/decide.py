@@ -11,6 +11,7 @@ from holon.jobs import Outcome
 from holon.messages import Lane
 from holon.rules import admission, commands, parking, takeovers, turns
 from holon.rules.turns import Want
+from holon.settings import Settings
 from holon.state import State
 from holon.step import Step
 
@@ -44,12 +45,12 @@ def decide(
     state: State,
     now: datetime,
     seed: str,
-    families: frozenset[str],
+    settings: Settings,
     arrivals: Sequence[Arrival] = (),
     results: Mapping[Want, Result] | None = None,
     holder_died: bool = False,
 ) -> Step:
-    step = Step(state, now, seed)
+    step = Step(state, now, seed, settings)
     if holder_died:
         takeovers.take_over(step)
     # Input comes first, so that an abort beats the reply that it raced with.
@@ -61,7 +62,7 @@ def decide(
     for want, result in (results or {}).items():
         if want in turns.wanted(step.state):
             _take(step, want, result)
-    turns.advance(step, families)
+    turns.advance(step)
     commands.retire_if_done(step)
     return step
 

@@ -45,14 +45,14 @@ def wanted(state: State) -> dict[Want, AnyLookup | None]:
     return {Want(turn.id, turn.rounds, c.call.id): c.lookup for c in turn.calls if c.lookup}
 
 
-def advance(step: Step, families: frozenset[str]) -> None:
+def advance(step: Step) -> None:
     """Move on until the agent needs a model, a host or new input."""
     while step.state.exists and step.agent.status == "active":
         if step.state.turn is None and not _start_turn(step):
             parking.unpark(step)
             break
         if step.turn.calls:
-            calls.start_calls(step, families)
+            calls.start_calls(step)
             if step.turn.calls:
                 break
         # Otherwise a model call is under way, which giving way would waste.

@@ -1,5 +1,6 @@
 """What a tool is: its arguments as a model, its docstring as the description, and `run`."""
 
+import functools
 import inspect
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -9,6 +10,8 @@ from pydantic import BaseModel, ConfigDict
 from holon.exchange import ToolSpec
 from holon.jobs import Outcome, Query, Read
 from holon.lookups import AnyLookup, AskHost
+from holon.messages import Attachment
+from holon.settings import Settings
 from holon.step import Step
 
 
@@ -18,6 +21,7 @@ class Done:
     ok: bool = True
     changed: tuple[str, ...] = ()
     ends_turn: bool = False
+    attachments: tuple[Attachment, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,10 @@ class Tool(BaseModel):
     family: ClassVar[str]
     only_reads: ClassVar[bool] = False
 
+    @classmethod
+    def is_configured(cls, settings: Settings) -> bool:
+        return True
+
     def run(self, step: Step) -> Answer:
         raise NotImplementedError
 
@@ -45,6 +53,7 @@ class Tool(BaseModel):
         return Done(outcome.text, ok=outcome.ok, changed=outcome.changed)
 
     @classmethod
+    @functools.cache
     def spec(cls) -> ToolSpec:
         schema = cls.model_json_schema()
         parameters = _plain(schema, schema.get("$defs", {}))

@@ -13,8 +13,8 @@ from holon.messages import OPERATOR, RUNTIME, Origin
 from holon.rules import turns
 from holon.rules.decide import Arrival, Thought, decide
 from holon.rules.delivery import next_batch
+from holon.settings import Settings
 from holon.state import State
-from holon.tools import FAMILIES
 from holon.views import work_view
 
 
@@ -27,13 +27,13 @@ class Desk:
         self.state = State(agent_id=agent_id)
         self.now = datetime(2026, 10, 23, 7, tzinfo=UTC)
         self.commits = {}
-        self.families = FAMILIES
+        self.settings = Settings()
         self._numbers = itertools.count(1)
         self.send(inputs.CreateAgent(**created))
 
     def step(self, **happened):
         seed = f"commit{next(self._numbers)}"
-        commit = decide(self.state, self.now, seed, self.families, **happened).commit(None)
+        commit = decide(self.state, self.now, seed, self.settings, **happened).commit(None)
         self.commits[commit.prev] = commit
         self.state = fold(self.state, commit, next(self._numbers))
         return commit

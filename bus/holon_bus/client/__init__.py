@@ -16,6 +16,9 @@ from holon_bus.client.agents import Agents
 from holon_bus.client.asks import Asks
 from holon_bus.client.events import Events
 from holon_bus.client.history import History
+from holon_bus.client.library import Library
+from holon_bus.client.mcp import Mcp
+from holon_bus.client.memory import Memory
 from holon_bus.client.receipts import Receipts
 from holon_bus.client.runs import Runs
 from holon_bus.client.sender import Sender
@@ -37,6 +40,9 @@ class Client:
         self.asks = Asks(sender)
         self.events = Events(sender)
         self.history = History(sender)
+        self.library = Library(sender)
+        self.mcp = Mcp(sender)
+        self.memory = Memory(sender)
         self.receipts = Receipts(bus)
 
     @classmethod

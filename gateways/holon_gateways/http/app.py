@@ -16,6 +16,9 @@ from holon_gateways.http.routes import (
     events,
     history,
     inbox,
+    library,
+    mcp,
+    memory,
     messages,
     service,
     tasks,
@@ -24,7 +27,21 @@ from holon_gateways.http.routes import (
     workspaces,
 )
 
-NOUNS = (service, agents, messages, work_items, tasks, timers, workspaces, inbox, history, events)
+NOUNS = (
+    service,
+    agents,
+    messages,
+    work_items,
+    tasks,
+    timers,
+    workspaces,
+    inbox,
+    history,
+    events,
+    library,
+    mcp,
+    memory,
+)
 
 
 def build_app(gateway: Gateway) -> FastAPI:

@@ -6,14 +6,14 @@ import logging
 
 from holon.exchange import Failure
 from holon.jobs import Outcome
-from holon.lookups import AnyLookup, AskHost, RecallTasks, RecallWork
+from holon.lookups import AnyLookup, AskHost, RecallAgents, RecallModels, RecallTasks, RecallWork
 from holon.rules.decide import HostAway, Result, Thought
 from holon.rules.takeovers import runs_alone
 from holon.state import State
 from holon_bus.bus import Bus, HostAbsent, Live
 from holon_bus.connection import Unreachable
 from holon_bus.journal import Loaded
-from holon_workers.agent import recall
+from holon_workers.agent import images, recall
 from holon_workers.agent.context import Context
 from holon_workers.agent.gate import Gate
 from holon_workers.agent.models import Models
@@ -75,3 +75,7 @@ class Activities:
                 return await recall.work(self._bus, state, lookup)
             case RecallTasks():
                 return await recall.tasks(self._bus, state, lookup)
+            case RecallAgents() | RecallModels():
+                raise NotImplementedError
+            case _:
+                return await images.perform(self._bus, self._models, state, lookup)

@@ -67,7 +67,7 @@ class Context:
         prompt = Prompt(
             system=await self._text(opening.system),
             entries=tuple(entries),
-            tools=tools.specs(tools.enabled(settings)),
+            tools=tools.specs(settings),
         )
         return Request(prompt, shown, new)
 

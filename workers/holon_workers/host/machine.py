@@ -16,17 +16,18 @@ from holon.jobs import (
     Read,
     ReadFile,
     ReadOutput,
-    RetireHome,
     RunCommand,
     SendInput,
     StopCommand,
     WriteFile,
 )
+from holon.mcp import CallMcp
 from holon_bus.home import Home
 from holon_workers.host.commands import Command, unstarted
 from holon_workers.host.failures import EXPECTED, clip, failure
 from holon_workers.host.files import changes, disk
 from holon_workers.host.files.reading import read_file
+from holon_workers.host.handlers import Handlers
 from holon_workers.host.once import Begin, locked, once
 from holon_workers.host.paths import Place, folder_name
 
@@ -41,7 +42,9 @@ class Machine:
         home: Home,
         on_output: Callable[[Job, str], Awaitable[None]],
         output_cap: int = OUTPUT_CAP,
+        handlers: Handlers | None = None,
     ) -> None:
+        self._handlers = handlers or Handlers()
         self._home, self._on_output, self._output_cap = home, on_output, output_cap
         self._queues: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
 
@@ -82,6 +85,8 @@ class Machine:
                 case FindDirectory():
                     found = str(await asyncio.to_thread(place.directory, query.path))
                     outcome = Outcome(text=found, directory=found.encode().decode())
+                case _:
+                    outcome = await self._handlers.queries[type(query)](place, query)
         except EXPECTED as error:
             return failure(error)
         return outcome.but(text=clip(outcome.text))
@@ -94,6 +99,8 @@ class Machine:
         lane = "files"
         if isinstance(job.action, SendInput | StopCommand):
             lane = f"{job.action.op} {job.action.task_id}"
+        elif isinstance(job.action, CallMcp):
+            lane = job.id
         return self._queues.setdefault((job.agent_id, lane), asyncio.Lock())
 
     async def _answer(self, job: Job, begin: Begin) -> Outcome:
@@ -118,14 +125,4 @@ class Machine:
                     await begin()
                     await asyncio.to_thread(disk.commit, files)
                 return Outcome(text=text, changed=tuple(map(str, files)))
-            case RetireHome():
-                await begin()
-                return await asyncio.to_thread(self._retire, job)
-        raise AssertionError(action)
-
-    def _retire(self, job: Job) -> Outcome:
-        agent_home = self._home.path / "agents" / job.agent_id
-        if not agent_home.exists():
-            return Outcome(text=f"{job.agent_id} had no AgentHome.")
-        target = agent_home.rename(self._home.folder("trash") / f"{job.agent_id}-{job.id}")
-        return Outcome(text=f"Moved the AgentHome to {target}.", directory=str(target))
+        return await self._handlers.actions[type(action)](place, action, begin)

@@ -14,11 +14,14 @@ from holon_bus.codec import Undecodable
 from holon_bus.connection import Stored
 from holon_bus.home import Home
 from holon_bus.queues import Consumer
+from holon_workers.host import git, guidance, images, mcp, memory, web
+from holon_workers.host.handlers import Handlers
 from holon_workers.host.machine import Machine
 from holon_workers.serving import until
 
 log = logging.getLogger(__name__)
 
+PARTS = (guidance, git, memory, web, images, mcp)
 OPEN_FILES = 8192
 
 
@@ -34,6 +37,8 @@ async def serve(bus: Bus, home: Home, host: str, stop: asyncio.Event) -> None:
             return
         async with contextlib.aclosing(machine.perform(job)) as outcomes:
             async for outcome in outcomes:
+                if not job.answered:
+                    continue
                 interim = outcome.output is not None and outcome.output.ending is None
                 result = Input(
                     id=f"{job.id}.{'running' if interim else 'done'}",
@@ -45,10 +50,15 @@ async def serve(bus: Bus, home: Home, host: str, stop: asyncio.Event) -> None:
                 await bus.send(job.agent_id, result)
 
     _allow_open_files()
-    machine = Machine(home, show)
-    jobs = Consumer(bus.connection, layout.jobs_queue(host), work_on)
-    async with bus.answering(layout.host_reads(host), Read, machine.read), until(stop, jobs.run()):
-        jobs.stop_taking()
+    async with contextlib.AsyncExitStack() as stack:
+        handlers = Handlers()
+        for part in PARTS:
+            handlers |= await stack.enter_async_context(part.serve(bus, home, host))
+        machine = Machine(home, show, handlers=handlers)
+        await stack.enter_async_context(bus.answering(layout.host_reads(host), Read, machine.read))
+        jobs = Consumer(bus.connection, layout.jobs_queue(host), work_on)
+        async with until(stop, jobs.run()):
+            jobs.stop_taking()
 
 
 def _allow_open_files() -> None:

@@ -1,0 +1,8 @@
+"""Library."""
+
+from holon_bus.client.sender import Sender
+
+
+class Library:
+    def __init__(self, sender: Sender) -> None:
+        self._sender = sender

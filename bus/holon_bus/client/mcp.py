@@ -1,0 +1,8 @@
+"""Mcp."""
+
+from holon_bus.client.sender import Sender
+
+
+class Mcp:
+    def __init__(self, sender: Sender) -> None:
+        self._sender = sender

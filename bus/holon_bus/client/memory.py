@@ -1,0 +1,8 @@
+"""Memory."""
+
+from holon_bus.client.sender import Sender
+
+
+class Memory:
+    def __init__(self, sender: Sender) -> None:
+        self._sender = sender

@@ -1,0 +1,5 @@
+"""Mcp."""
+
+from fastapi import APIRouter
+
+router = APIRouter(tags=["mcp"])

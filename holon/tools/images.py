@@ -1,0 +1,5 @@
+"""The images tools."""
+
+from holon.tools.tool import Tool
+
+TOOLS: tuple[type[Tool], ...] = ()

@@ -1,0 +1,5 @@
+"""The web tools."""
+
+from holon.tools.tool import Tool
+
+TOOLS: tuple[type[Tool], ...] = ()

@@ -1,0 +1,26 @@
+"""How a part of the host worker says which jobs and reads are its own.
+
+Such a part is a module with `serve(bus, home, host)`, an async context manager that gives its
+`Handlers`. A handler reports bad input by raising one of `failures.EXPECTED`.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from holon.jobs import Outcome
+from holon_workers.host.once import Begin
+from holon_workers.host.paths import Place
+
+
+@dataclass(frozen=True)
+class Handlers:
+    """By the type of the action or query. An action runs under a once-marker."""
+
+    actions: Mapping[type, Callable[[Place, Any, Begin], Awaitable[Outcome]]] = field(
+        default_factory=dict
+    )
+    queries: Mapping[type, Callable[[Place, Any], Awaitable[Outcome]]] = field(default_factory=dict)
+
+    def __or__(self, other: "Handlers") -> "Handlers":
+        return Handlers({**self.actions, **other.actions}, {**self.queries, **other.queries})
