@@ -88,13 +88,11 @@ class System:
         return json.loads(self.cli(*args, "--json", **options).stdout)
 
     def start(self):
-        code = "from holon_gateways.daemon import control, options; from holon_bus.home import Home"
-        code += "; control.start(Home.from_env(), options.Options(port=0))"
-        subprocess.run([sys.executable, "-c", code], env=self.env, check=True, timeout=150)
+        self.cli("daemon", "start", "--port", 0)
         return self
 
     def stop(self):
-        control.stop(self.home)
+        self.cli("daemon", "stop")
 
     def add_worker(self, role, *flags):
         """Another worker on the same bus, outside the daemon's care."""

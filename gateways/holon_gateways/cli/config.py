@@ -11,8 +11,9 @@ from typing import Annotated, Any, Literal
 import typer
 
 from holon_bus.home import Home
+from holon_gateways.cli.flags import AsJson
+from holon_gateways.cli.output import show, table
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 Key = Annotated[str, typer.Argument(help="A dotted key; `holon config schema` lists them.")]
 ProviderId = Annotated[str, typer.Argument(metavar="ID", help="What goes before the / in a model.")]
 
@@ -35,7 +36,7 @@ def get_setting(key: Key, as_json: AsJson = False) -> None:
     from holon_bus.config_files import load_settings
 
     value = get_value(load_settings(Home.from_env()), key)
-    _show(as_json, value, [[value if isinstance(value, str) else _json(value)]])
+    show(as_json, value, value if isinstance(value, str) else _json(value))
 
 
 @config_app.command("set")
@@ -55,7 +56,7 @@ def set_setting(
 
     parsed = parse_value(key, value)
     config_files.set_setting(Home.from_env(), key, parsed)
-    _show(as_json, {"ok": True, "key": key, "value": parsed}, [[f"{key} = {_json(parsed)}"]])
+    show(as_json, {"ok": True, "key": key, "value": parsed}, f"{key} = {_json(parsed)}")
 
 
 @config_app.command("unset")
@@ -67,7 +68,7 @@ def unset_setting(key: Key, as_json: AsJson = False) -> None:
     from holon_bus import config_files
 
     config_files.unset_setting(Home.from_env(), key)
-    _show(as_json, {"ok": True, "key": key}, [[f"{key} is unset."]])
+    show(as_json, {"ok": True, "key": key}, f"{key} is unset.")
 
 
 @config_app.command("list")
@@ -88,7 +89,7 @@ def show_schema(as_json: AsJson = False) -> None:
 
     keys = schema()
     form = "{key} ({type}; default {0})\n    {description}"
-    _show(as_json, keys, [[form.format(_json(key["default"]), **key)] for key in keys])
+    show(as_json, keys, "\n".join(form.format(_json(key["default"]), **key) for key in keys))
 
 
 @config_app.command("doctor")
@@ -116,8 +117,8 @@ def list_models(
         [m["model"], m["use"], m["context_window_tokens"], "ready" if m["ready"] else "not set up"]
         for m in models
     ]
-    table = [["MODEL", "USE", "WINDOW", "STATE"], *rows]
-    _show(as_json, models, table if rows else [["No provider has a key. Add --all to see models."]])
+    listed = table(rows, ["MODEL", "USE", "WINDOW", "STATE"])
+    show(as_json, models, listed if rows else "No provider has a key. Add --all to see models.")
 
 
 @credentials_app.command("set")
@@ -142,7 +143,7 @@ def set_credential(
     else:
         raise typer.BadParameter("pipe the key in and add --stdin, or run this on a terminal")
     set_profile(Home.from_env(), name, read_key(data), kind)
-    _show(as_json, {"ok": True, "name": name, "kind": kind}, [[f"Stored the profile {name}."]])
+    show(as_json, {"ok": True, "name": name, "kind": kind}, f"Stored the profile {name}.")
 
 
 @credentials_app.command("list")
@@ -160,7 +161,7 @@ def remove_credential(name: str, as_json: AsJson = False) -> None:
     from holon_bus.config_files import remove_profile
 
     remove_profile(Home.from_env(), name)
-    _show(as_json, {"ok": True, "name": name}, [[f"Removed the profile {name}."]])
+    show(as_json, {"ok": True, "name": name}, f"Removed the profile {name}.")
 
 
 @providers_app.command("set")
@@ -227,7 +228,7 @@ def remove_provider(provider_id: ProviderId, as_json: AsJson = False) -> None:
     from holon_gateways.model_setup import drop_provider
 
     drop_provider(Home.from_env(), provider_id)
-    _show(as_json, {"ok": True, "id": provider_id}, [[f"Removed the settings of {provider_id}."]])
+    show(as_json, {"ok": True, "id": provider_id}, f"Removed the settings of {provider_id}.")
 
 
 def _json(value: Any) -> str:
@@ -235,10 +236,4 @@ def _json(value: Any) -> str:
 
 
 def _show(as_json: bool, value: Any, rows: Iterable[Sequence[Any]]) -> None:
-    if as_json:
-        print(json.dumps(value, indent=2))
-        return
-    cells = [["" if cell is None else str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    show(as_json, value, table(rows))

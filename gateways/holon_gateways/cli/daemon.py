@@ -13,6 +13,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from holon_bus.home import Home
+from holon_gateways.cli.api import given_token
+from holon_gateways.cli.flags import AsJson
+from holon_gateways.cli.output import say
 
 if TYPE_CHECKING:
     from holon_gateways.daemon.control import Status
@@ -48,7 +51,6 @@ TokenFlag = Annotated[
 TokenFileFlag = Annotated[
     Path | None, typer.Option(exists=True, dir_okay=False, help="Read the token from this file.")
 ]
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 
 
 @daemon_app.command()
@@ -58,7 +60,7 @@ def start(
     access: AccessFlag = None,
     token: TokenFlag = None,
     token_file: TokenFileFlag = None,
-    as_json: JsonFlag = False,
+    as_json: AsJson = False,
 ) -> None:
     """Start the daemon, and return once its API answers."""
     from holon_gateways.daemon import control
@@ -71,7 +73,7 @@ def start(
 
 
 @daemon_app.command()
-def stop(as_json: JsonFlag = False) -> None:
+def stop(as_json: AsJson = False) -> None:
     """Stop the daemon. Commands that agents started keep running."""
     from holon_gateways.daemon import control
 
@@ -89,7 +91,7 @@ def restart(
     access: AccessFlag = None,
     token: TokenFlag = None,
     token_file: TokenFileFlag = None,
-    as_json: JsonFlag = False,
+    as_json: AsJson = False,
 ) -> None:
     """Stop the daemon and start it again. It keeps the flags that you do not give anew."""
     from holon_gateways.daemon import control
@@ -98,7 +100,7 @@ def restart(
 
 
 @daemon_app.command()
-def status(as_json: JsonFlag = False) -> None:
+def status(as_json: AsJson = False) -> None:
     """Show whether the daemon is running, where, and its processes."""
     from holon_gateways.daemon import control
 
@@ -109,7 +111,7 @@ def status(as_json: JsonFlag = False) -> None:
 def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on with new lines.")] = False,
     lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="How far back.")] = 100,
-    as_json: JsonFlag = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show the end of the daemon's log."""
     from holon_gateways.daemon.log import read_log
@@ -122,7 +124,7 @@ def logs(
         return
     with contextlib.suppress(KeyboardInterrupt):
         for line in log:
-            typer.echo(line)
+            say(line)
 
 
 def serve(
@@ -173,10 +175,7 @@ def _given(
     token_file: Path | None,
 ) -> dict[str, Any]:
     """The options that the user named."""
-    if token_file is not None:
-        if token is not None:
-            raise typer.BadParameter("Give --token or --token-file, not both.")
-        token = token_file.read_text(encoding="utf-8-sig", errors="replace").strip()
+    token = given_token(token, token_file)
     flags = {"host": host, "port": port, "access": access and access.value, "token": token}
     return {name: value for name, value in flags.items() if value is not None}
 

@@ -1,0 +1,3 @@
+from holon_gateways.cli.main import main
+
+main()

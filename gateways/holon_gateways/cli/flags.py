@@ -1,0 +1,92 @@
+"""Options and arguments that several commands share."""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from holon_gateways.cli.api import Api, Json
+from holon_gateways.cli.output import CommandError, note, one_line, show, table
+
+MAIN = "main"
+
+
+def completing(path: str, label: str) -> Callable[[str], list[tuple[str, str]]]:
+    """Shell completion of the ids that a list route gives, each with its field `label`."""
+
+    def complete(incomplete: str) -> list[tuple[str, str]]:
+        try:
+            records = Api().get(path)
+        except CommandError:
+            return []
+        found = ((r.get("id") or r["identity"]["agent_id"], r[label]) for r in records)
+        # Only words: some shells evaluate what they are offered.
+        return [
+            (id, "".join(c for c in one_line(text)[:60] if c.isalnum() or c in " _-"))
+            for id, text in found
+            if id.startswith(incomplete)
+        ]
+
+    return complete
+
+
+agent_ids = completing("/api/agents/list", "status")
+work_item_ids = completing("/api/work-items", "objective")
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
+Agent = Annotated[str, typer.Option("--agent", autocompletion=agent_ids, help="The agent.")]
+AnyAgent = Annotated[
+    str | None, typer.Option("--agent", autocompletion=agent_ids, help="Only this agent's.")
+]
+AllAgents = Annotated[bool, typer.Option("--all-agents", help="Those of every agent.")]
+ItemAgent = Annotated[
+    str | None,
+    typer.Option("--agent", autocompletion=agent_ids, help="Default: the WorkItem's, else main."),
+]
+WorkItem = Annotated[
+    str | None,
+    typer.Option("--work-item", autocompletion=work_item_ids, help="The WorkItem that it is for."),
+]
+Limit = Annotated[int, typer.Option("--limit", "-n", min=1, max=10_000, help="At most this many.")]
+Cursor = Annotated[str | None, typer.Option(metavar="ID", help="Go on from this id.")]
+Text = Annotated[str, typer.Argument(metavar="TEXT", help="The text, or - to read it from stdin.")]
+
+
+def read_text(given: str) -> str:
+    """An argument as it is, or stdin for `-`."""
+    try:
+        if given == "-":
+            return sys.stdin.buffer.read().decode("utf-8-sig")
+        return given.encode().decode()
+    except UnicodeError as error:
+        raise CommandError("invalid", f"The text is not UTF-8: {error}.") from None
+
+
+def read_json(given: str, flag: str) -> Any:
+    try:
+        return json.loads(read_text(given))
+    except (ValueError, RecursionError) as error:
+        raise typer.BadParameter(f"it is not JSON: {error}.", param_hint=flag) from None
+
+
+def owner(api: Api, agent_id: str | None, work_item_id: str | None) -> str:
+    """The agent that is named, else the WorkItem's, else the default one."""
+    if agent_id is None and work_item_id is not None:
+        return str(api.find("work-items", work_item_id)["agent_id"])
+    return MAIN if agent_id is None else agent_id
+
+
+def show_page(
+    as_json: bool,
+    records: Sequence[Json],
+    limit: int,
+    columns: dict[str, Callable[[Json], Any]],
+    empty: str,
+) -> None:
+    """A list as a table, with `empty` in place of one that has no rows."""
+    rows = [[cell(record) for cell in columns.values()] for record in records]
+    show(as_json, records, table(rows, list(columns)) if rows else empty)
+    if len(rows) == limit and not as_json:
+        note(f"There may be more: add --cursor {rows[-1][0]}, or raise --limit.")

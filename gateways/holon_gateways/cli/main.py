@@ -1,0 +1,101 @@
+"""The entry point, and the table of commands. A command's module is imported only when it runs."""
+
+import importlib
+import io
+import sys
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand, TyperGroup
+
+from holon_gateways.cli.output import CommandError, note
+
+# name: ("module:attribute", summary). The attribute is a Typer group or a single function.
+COMMANDS = {
+    "template": ("template:app", "List and install the roles that agents start from."),
+    "skills": ("skills:app", "Add skills, and choose which an agent has."),
+    "mcp": ("mcp:app", "Give an agent the tools of MCP servers."),
+    "memory": ("memory:app", "Search what agents have done and noted."),
+    "usage": ("usage:usage", "Show tokens and cost."),
+    "debug": ("debug:app", "See what a model is sent."),
+    "config": ("config:config_app", "Change settings, keys and providers."),
+    "daemon": ("daemon:daemon_app", "Run Holon in the background."),
+    "serve": ("daemon:serve", "Run Holon in the foreground."),
+    "worker": ("daemon:worker", "Run one role, to add a machine or more capacity."),
+}
+
+
+class LazyGroup(TyperGroup):
+    """Lists the commands from the table, and loads the one that is asked for."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        for name, (_, summary) in COMMANDS.items():
+            self.add_command(TyperCommand(name, help=summary))
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] in COMMANDS:
+            self.add_command(load(args[0]))
+        return super().resolve_command(ctx, args)
+
+
+def load(name: str) -> Any:
+    module, _, attribute = COMMANDS[name][0].partition(":")
+    target = getattr(importlib.import_module(f"holon_gateways.cli.{module}"), attribute)
+    # Plain help, for every group below: Rich is slow to import and reads [brackets] as markup.
+    parent = typer.Typer(rich_markup_mode=None)
+    if isinstance(target, typer.Typer):
+        parent.add_typer(target, name=name)
+    else:
+        parent.command(name)(target)
+    return typer.main.get_group(parent).commands[name]
+
+
+app = typer.Typer(
+    cls=LazyGroup,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+@app.callback(invoke_without_command=True)
+def holon(
+    ctx: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """A workbench for AI agents that do continuous work.
+
+    \b
+    Examples:
+      holon run "Fix the failing test"        one job, in this directory
+      holon prompt "Keep the docs up to date" hand work to the agent `main`
+      holon inbox                             see what needs you
+    """
+    if version:
+        from importlib import metadata
+
+        print(f"holon {metadata.version('holon-workbench')}", flush=True)
+        raise typer.Exit
+    if ctx.invoked_subcommand is None:
+        print(ctx.get_help(), flush=True)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="holon")
+    except Exception as error:
+        if not _is_refusal(error):
+            raise
+        note(f"Error: {error}")
+        sys.exit(1)
+
+
+def _is_refusal(error: Exception) -> bool:
+    if isinstance(error, CommandError):
+        return True
+    from holon.records import HolonError  # Late, since it brings pydantic.
+
+    return isinstance(error, HolonError)
