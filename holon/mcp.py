@@ -1,14 +1,40 @@
 """MCP servers of an agent. They run on its host, or are reached from there."""
 
+import itertools
+import re
 from typing import Any, Literal
+from urllib.parse import parse_qsl, urlsplit
 
-from holon.records import Record
+from holon.exchange import ToolSpec
+from holon.records import HolonError, Record
+
+PREFIX = "mcp__"
+CREDENTIAL = re.compile(r"\{credential:([^{}]+)\}")
+"""In a server's command, URL, environment or headers. The host puts that profile's key there."""
+
+_SECRET_NAME = re.compile(
+    r"(^|[_-])(authorization|cookie|(api)?key|token|secret|password|passwd|pat)$", re.IGNORECASE
+)
+_LOGIN = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 
 
 class McpServer(Record):
     """It is kept on the bus, so it holds no secret, only the names of credential profiles."""
 
     name: str
+    command: tuple[str, ...] = ()
+    cwd: str | None = None
+    """Where the command runs. None means the AgentHome."""
+    env: dict[str, str] = {}
+    url: str | None = None
+    headers: dict[str, str] = {}
+    timeout_seconds: float = 120
+    """For one call."""
+
+    @property
+    def prefix(self) -> str:
+        """How the names of its tools start."""
+        return f"{PREFIX}{self.name}__"
 
 
 class ListMcpTools(Record):
@@ -16,14 +42,88 @@ class ListMcpTools(Record):
 
     op: Literal["list_mcp_tools"] = "list_mcp_tools"
     servers: tuple[McpServer, ...]
+    fresh: bool = False
+    """Ask the servers now and wait longer for them, instead of answering from the cache."""
+
+
+class McpTools(Record):
+    tools: tuple[ToolSpec, ...] = ()
+    down: dict[str, str] = {}
+    """Why, by the server's name."""
+    problems: tuple[str, ...] = ()
+    """A line for each server that is down, for the model."""
 
 
 class CallMcp(Record):
     op: Literal["call_mcp"] = "call_mcp"
     server: McpServer
     tool: str
+    """The name that the model knows it by."""
     arguments: dict[str, Any]
 
 
 Actions = CallMcp
 Queries = ListMcpTools
+
+
+def checked(server: McpServer) -> McpServer:
+    """The server with its name in lower case, if it is fit to be stored."""
+    # A tool's whole name has 64 characters at most, and `__` ends the server's part.
+    if len(server.name) > 24 or not re.fullmatch(r"[A-Za-z0-9]+([_-][A-Za-z0-9]+)*", server.name):
+        hint = "Use up to 24 letters and digits, with single '-' or '_' between them."
+        raise HolonError("invalid", f"{server.name[:80]!r} is not a valid server name.", hint)
+    if fault := _fault(server):
+        raise HolonError("invalid", fault)
+    if place := _plain_secret(server):
+        raise HolonError(
+            "invalid",
+            f"{place} looks like a secret, and a server's settings are stored in the open.",
+            "Store it with `holon config credentials set NAME --stdin`, "
+            "and write {credential:NAME} in its place.",
+        )
+    return server.but(name=server.name.lower())
+
+
+def _fault(server: McpServer) -> str | None:
+    if bool(server.command and server.command[0].strip()) == bool(server.url):
+        return "A server has either a command or a URL."
+    if server.url and (server.env or server.cwd):
+        return "An environment and a directory are for a command, not for a URL."
+    if server.command and server.headers:
+        return "Headers are for a URL, not for a command."
+    if server.url and not _is_web_address(CREDENTIAL.sub("x", server.url)):
+        return "A server's URL looks like https://example.com/mcp."
+    if any("\0" in text for text in (*server.command, *server.env.values(), server.cwd or "")):
+        return "A command and its environment cannot hold a NUL byte."
+    if not all(re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) for name in server.env):
+        return "A variable's name is made of letters, digits and '_'."
+    for name, value in server.headers.items():
+        if not (re.fullmatch(r"[A-Za-z0-9_-]+", name) and value.isascii() and value.isprintable()):
+            return "A header is a name of letters, digits and '-', and one line of ASCII."
+    if not 0 < server.timeout_seconds <= 3600:
+        return "The time-out is more than 0 and at most 3600 seconds."
+    return None
+
+
+def _is_web_address(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        sound = url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
+    return sound and text.isprintable() and " " not in text
+
+
+def _plain_secret(server: McpServer) -> str | None:
+    """Where a secret seems to be written out. It goes by names, so it can miss one."""
+    url = CREDENTIAL.sub("{credential:x}", server.url or "")
+    words = [part for word in server.command for part in word.split("=", 1)]
+    flags = itertools.pairwise(words)
+    named = [*server.env.items(), *server.headers.items(), *parse_qsl(urlsplit(url).query)]
+    for name, value in [*named, *(pair for pair in flags if pair[0].startswith("--"))]:
+        if _SECRET_NAME.search(name) and value[:1] not in "-/~" and not CREDENTIAL.search(value):
+            return f"The value of {name[:80]}"
+    for text in (url, *server.command, *server.env.values()):
+        if _LOGIN.search(CREDENTIAL.sub("/", text)):
+            return "The password in a URL"
+    return None
