@@ -51,7 +51,9 @@ def _base_url(text: str) -> str:
     return text.strip().rstrip("/")
 
 
-ModelName = Annotated[str, _shaped(_PROVIDER + r"/\S+", "provider/model, such as openai/gpt-5.5")]
+ModelName = Annotated[
+    str, _shaped(_PROVIDER + r"/\S{1,500}", "provider/model, such as openai/gpt-5.5")
+]
 ProviderId = Annotated[str, _shaped(_PROVIDER, "a provider id such as my-proxy or openai@eu")]
 Variable = Annotated[str, _shaped(r"[A-Za-z_]\w*", "the name of an environment variable")]
 BaseUrl = Annotated[str, AfterValidator(_base_url)]

@@ -47,6 +47,11 @@ def refuse_claims(fields: Mapping[str, Any]) -> None:
             raise HolonError("forbidden", text, "An operator speaks through the `prompt` route.")
 
 
+def _refuse_interjection(priority: Priority) -> None:
+    if priority == "interject":
+        raise HolonError("forbidden", "Only an operator's prompt may interject.", "Use `next`.")
+
+
 class Agents:
     def __init__(self, sender: Sender) -> None:
         self._sender, self._bus = sender, sender.bus
@@ -150,8 +155,7 @@ class Agents:
         attachments: Sequence[Attachment] = (),
     ) -> Queued:
         """Pass on an integration's message, which never has an operator's authority."""
-        if priority == "interject":
-            raise HolonError("forbidden", "Only an operator's prompt may interject.", "Use `next`.")
+        _refuse_interjection(priority)
         origin = Origin(kind="integration", name=source[:200])
         say = inputs.Say(text=text, priority=priority, attachments=tuple(attachments))
         return await self._sender.say(await self._sender.agent_id(agent_id), say, origin)
@@ -160,6 +164,7 @@ class Agents:
         self, agent_id: str, data: Any, priority: Priority = "normal", source: str = ""
     ) -> Queued:
         """A payload too long for a model is stored whole, and its start and end are shown."""
+        _refuse_interjection(priority)  # Before the payload is stored.
         agent_id = await self._sender.agent_id(agent_id)
         text, kept = json.dumps(data, ensure_ascii=False), []
         if len(whole := text.encode(errors="replace")) > SHOWN_PAYLOAD_BYTES:

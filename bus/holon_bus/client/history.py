@@ -69,6 +69,8 @@ class History:
                     found += [] if cursor else [event.brief]
                     cursor = None if cursor == event.brief.id else cursor
             entry = await self._journal.at(entry.commit.prev_brief)
+        if cursor:
+            raise HolonError("invalid", "The cursor is not in this list.", "Start from the top.")
         return found[:limit]
 
     async def transcript(
@@ -96,7 +98,7 @@ class History:
         types: Collection[str] = (),
     ) -> EventPage:
         agent_id = await self.owner(agent_id)
-        low, high = after_seq or 0, before_seq or 2**62
+        low, high = after_seq or 0, 2**62 if before_seq is None else before_seq
         found = await self._take(agent_id, low, high, limit, order, types)
         seqs = sorted(event.event_seq for event in found)
         oldest, newest = (seqs[0], seqs[-1]) if seqs else (low + 1, high - 1)
