@@ -60,10 +60,10 @@ def build_app(gateway: Gateway) -> FastAPI:
         ],
         exception_handlers=dict.fromkeys(errors.CAUGHT_BY_FASTAPI, errors.handle),
         responses={"4XX": {"model": errors.Error}},
-        # This only describes the token in the OpenAPI document. The guard checks it.
-        dependencies=[Depends(HTTPBearer(auto_error=False))],
     )
     app.state.gateway = gateway
+    app.include_router(service.open_router)
     for noun in NOUNS:
-        app.include_router(noun.router)
+        # This only describes the token in the OpenAPI document. The guard checks it.
+        app.include_router(noun.router, dependencies=[Depends(HTTPBearer(auto_error=False))])
     return app

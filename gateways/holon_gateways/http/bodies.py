@@ -2,9 +2,16 @@
 
 import json
 import math
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -15,6 +22,9 @@ from holon_bus.config_files import decode
 MAX_BYTES = 25 * 2**20
 MAX_DEPTH = 100
 MAX_DIGITS = 1000
+
+Name = Annotated[str, Field(min_length=1, max_length=4096)]
+"""An id, a path or the like. An empty one is a script's unset variable, not a wish for none."""
 
 
 class Strict(BaseModel):
@@ -28,6 +38,14 @@ class Strict(BaseModel):
         if not isinstance(given, dict):
             return given
         return {k: v for k, v in given.items() if v is not None or k in cls.model_fields}
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _true_is_not_one(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        value = validate(given)
+        if isinstance(given, bool) and not isinstance(value, bool):
+            raise ValueError("expected a number, not true or false")
+        return value
 
 
 class JsonBodies:

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from holon.records import HolonError, Record, explain
-from holon.text import headline
+from holon.text import clip, headline
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,8 @@ class Error(Record):
 def refusal(
     code: str, error: str, hint: str = "", headers: Mapping[str, str] | None = None
 ) -> Response:
-    body = Error(code=code, error=error, hint=hint).model_dump_json()
+    # An error may quote a value of any size.
+    body = Error(code=code, error=clip(error, 1500), hint=hint).model_dump_json()
     return Response(body, STATUS[code], headers, "application/json")
 
 

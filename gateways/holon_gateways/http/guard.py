@@ -41,9 +41,7 @@ class Guard:
                 hint = "Call the API from a program, or from Holon's own pages."
                 return refusal("forbidden", "The Origin header names another site.", hint)
         if scope["path"] not in OPEN_PATHS and not self._holds_token(headers):
-            hint = (
-                "Send `Authorization: Bearer TOKEN`. The home holds it, in `token`."
-            )
+            hint = "Send `Authorization: Bearer TOKEN`. The home holds it, in `token`."
             challenge = {"WWW-Authenticate": "Bearer"}
             return refusal("unauthorized", "The token is missing or wrong.", hint, challenge)
         # Routes match the decoded path, where such an id would reach another route.

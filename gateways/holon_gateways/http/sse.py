@@ -12,15 +12,12 @@ from holon_bus.client import Client
 from holon_bus.client.history import JournalEvent
 
 KEEP_ALIVE_SECONDS = 10
-
-
-class EventStream(StreamingResponse):
-    media_type = "text/event-stream"
+MEDIA_TYPE = "text/event-stream"
 
 
 async def open_stream(
     holon: Client, agent_id: str | None, after_seq: int | None, live: bool, stop: asyncio.Event
-) -> EventStream:
+) -> StreamingResponse:
     if agent_id is not None:
         agent_id = await holon.history.owner(agent_id)  # Refused while there can be a status.
     opening = ": open\n\n"
@@ -29,7 +26,8 @@ async def open_stream(
         # A client that is cut off before its first event needs a place to resume from too.
         opening = f": open\nid: {after_seq}\n\n"
     frames = _frames(opening, holon.history.follow(agent_id, after_seq, live=live), stop)
-    return EventStream(frames, headers={"Cache-Control": "no-store", "X-Accel-Buffering": "no"})
+    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+    return StreamingResponse(frames, headers=headers, media_type=MEDIA_TYPE)
 
 
 async def _frames(

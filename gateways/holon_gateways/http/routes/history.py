@@ -1,17 +1,27 @@
 """What has happened: briefs, the transcript, and the journal by pages or as a stream."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Query
+from fastapi.responses import StreamingResponse
+from pydantic import BeforeValidator
 
 from holon.work import Brief
 from holon_bus.client.history import EventPage, Line
 from holon_gateways.http.gateway import AGENT, Cursor, Holon, Limit, Switch, This
-from holon_gateways.http.sse import EventStream, open_stream
+from holon_gateways.http.sse import MEDIA_TYPE, open_stream
 
 router = APIRouter(tags=["history"])
 
 Seq = Annotated[int | None, Query(ge=0, lt=2**62)]
+LastEventId = Annotated[
+    int | None, Header(ge=0, lt=2**62), BeforeValidator(lambda given: given or None)
+]
+# A response class with a media type would give it to the documented errors too.
+_STREAMS: dict[str, Any] = {
+    "response_class": StreamingResponse,
+    "responses": {200: {"content": {MEDIA_TYPE: {}}}},
+}
 
 
 @router.get(AGENT + "/briefs")
@@ -44,16 +54,16 @@ async def events(
     )
 
 
-@router.get("/api/events/stream", response_class=EventStream)
-@router.get(AGENT + "/events/stream", response_class=EventStream)
+@router.get("/api/events/stream", **_STREAMS)
+@router.get(AGENT + "/events/stream", **_STREAMS)
 async def stream(
     holon: Holon,
     gateway: This,
     agent_id: str | None = None,
     after_seq: Seq = None,
-    last_event_id: Annotated[int | None, Header(ge=0, lt=2**62)] = None,
+    last_event_id: LastEventId = None,
     live: Switch = False,
-) -> EventStream:
+) -> StreamingResponse:
     """From now, unless told where to resume. `live` adds unstored text, in events with no id."""
     # The header wins, because a browser that reconnects repeats its first URL.
     after = after_seq if last_event_id is None else last_event_id

@@ -12,7 +12,7 @@ from holon.settings import ModelName
 from holon_bus.client.agents import refuse_claims
 from holon_bus.client.runs import Run
 from holon_bus.client.sender import Queued
-from holon_gateways.http.bodies import Strict
+from holon_gateways.http.bodies import Name, Strict
 from holon_gateways.http.gateway import AGENT, CONTROL, Holon
 
 router = APIRouter(tags=["messages"])
@@ -20,13 +20,13 @@ router = APIRouter(tags=["messages"])
 
 class NewRun(Strict):
     model: ModelName | None = None
-    workspace: str | None = None
+    workspace: Name | None = None
     max_turns: int | None = Field(None, ge=1, le=1_000_000)
 
 
 class Prompt(Strict):
     text: str
-    work_item_id: str | None = None
+    work_item_id: Name | None = None
     priority: Priority = "normal"
     run: NewRun | None = None
 

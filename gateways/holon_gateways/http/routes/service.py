@@ -10,6 +10,7 @@ from holon.records import HolonError
 from holon_gateways.http.gateway import Holon, This
 
 router = APIRouter(tags=["service"])
+open_router = APIRouter(tags=["service"])
 
 CAPABILITIES = (
     "agents",
@@ -25,7 +26,7 @@ CAPABILITIES = (
 )
 
 
-@router.get("/healthz")
+@open_router.get("/healthz")
 async def health(gateway: This) -> dict[str, bool]:
     if not gateway.bus.connection.nats.is_connected:
         raise HolonError("unavailable", "The bus is not connected.", "See `holon daemon status`.")

@@ -9,7 +9,7 @@ from holon.inputs import TEN_YEARS_MS, Line
 from holon.jobs import RunCommand
 from holon.work import Task
 from holon_bus.client.tasks import TaskOutput
-from holon_gateways.http.bodies import Strict
+from holon_gateways.http.bodies import Name, Strict
 from holon_gateways.http.gateway import AGENT, CONTROL, Cursor, Holon, Limit, Switch
 
 router = APIRouter(tags=["tasks"])
@@ -18,11 +18,11 @@ router = APIRouter(tags=["tasks"])
 class NewTask(Strict):
     summary: Line
     cmd: str
-    workdir: str | None = None
+    workdir: Name | None = None
     tty: bool = False
     accepts_input: bool = True
     timeout_ms: int | None = Field(None, ge=1, le=TEN_YEARS_MS)
-    work_item_id: str | None = None
+    work_item_id: Name | None = None
 
 
 class TaskInput(Strict):

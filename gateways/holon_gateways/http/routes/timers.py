@@ -4,7 +4,7 @@ from fastapi import APIRouter
 
 from holon.inputs import Line, Schedule
 from holon.work import Timer
-from holon_gateways.http.bodies import Strict
+from holon_gateways.http.bodies import Name, Strict
 from holon_gateways.http.gateway import AGENT, CONTROL, Cursor, Holon, Limit
 
 router = APIRouter(tags=["timers"])
@@ -12,7 +12,8 @@ router = APIRouter(tags=["timers"])
 
 class NewTimer(Schedule, Strict):
     summary: Line
-    work_item_id: str | None = None
+    cron: Name | None = None
+    work_item_id: Name | None = None
     open_work_item: bool = False
 
 

@@ -9,14 +9,14 @@ from holon.inputs import Line, WorkFields
 from holon.views import Activity, WorkView
 from holon.work import Todo, WorkState
 from holon_bus.client.work import Why
-from holon_gateways.http.bodies import Strict
+from holon_gateways.http.bodies import Name, Strict
 from holon_gateways.http.gateway import AGENT, CONTROL, Cursor, Holon, Limit
 
 router = APIRouter(tags=["work items"])
 
 
 class NewTodo(Todo, Strict):
-    pass
+    text: Line
 
 
 class Changes(WorkFields, Strict):
@@ -30,7 +30,7 @@ class Changes(WorkFields, Strict):
 
 class NewItem(Changes):
     objective: Line
-    workspace: str | None = None
+    workspace: Name | None = None
 
 
 class Closing(Strict):
