@@ -174,6 +174,18 @@ def test_the_first_steps_end_with_a_real_call(home, model):
     assert not report["ok"] and "no key for deepseek" in report["checks"][-1]["detail"]
 
 
+def test_doctor_explains_a_refused_key(home, model):
+    config("credentials set mine --stdin", input=KEY)
+    config("providers set scripted --credential-profile mine")
+    model.script = lambda request: http_error(401, f"Incorrect API key: {KEY}")
+    result = config("doctor", "--json")
+    assert (result.exit_code, len(model.requests)) == (1, 1)
+    assert json.loads(result.stdout)["checks"][-1]["detail"] == (
+        "scripted/model answered 401: Incorrect API key: [key]. The key came from profile mine. "
+        "Run `holon config credentials set mine --stdin`."
+    )
+
+
 async def test_the_probe_makes_one_call_with_no_retry_or_fallback(home, model):
     config("set model.fallbacks scripted/spare")
     model.script = lambda request: http_error(503, "Come back later")

@@ -20,6 +20,7 @@ _ROUTES = {
     "anthropic_messages": "anthropic",
 }
 _TRANSLATED = ("anthropic", "openai/responses", "gemini", "ollama_chat")
+_WANT_REASONING_BACK = ("deepseek", "moonshot", "xiaomi_mimo")
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,11 @@ class Attempt:
         if known or route in ("anthropic", "ollama_chat"):
             arguments["max_tokens"] = info.max_output_tokens
 
+        if route in _WANT_REASONING_BACK:
+            # These refuse a reply without reasoning, as one of another model is. A blank will do.
+            for message in arguments["messages"]:
+                if message["role"] == "assistant":
+                    message.setdefault("reasoning_content", " ")
         if route == "anthropic" or (route == "openrouter" and "claude" in self._name):
             arguments["cache_control_injection_points"] = [
                 {"location": "message", "role": "system"},

@@ -19,17 +19,23 @@ async def load_litellm() -> Any:
 def introduce(litellm: Any, route: str, name: str) -> None:
     """Add a model that litellm's table lacks, where its guesses would do harm.
 
-    It would not stream Responses, would give Gemini no system prompt, and would block while it
-    asks Ollama's default port about the model.
+    It would not stream Responses, would give Gemini no system prompt and Anthropic no reasoning
+    effort, and would block while it asks Ollama's default port about the model.
     """
+    if route not in ("openai/responses", "gemini", "anthropic", "ollama_chat", "deepseek"):
+        return
     provider = route.removesuffix("/responses")
-    listed = litellm.model_cost.get(name, {}).get("litellm_provider") == provider
-    if route in ("openai/responses", "gemini", "ollama_chat") and not listed:
+    rows = [litellm.model_cost.get(key, {}) for key in (name, f"{provider}/{name}")]
+    rows = [row for row in rows if row.get("litellm_provider") == provider]
+    if not rows:
         abilities = ("function_calling", "native_streaming", "reasoning", "system_messages")
         row = {"litellm_provider": provider, "mode": "chat"}
-        litellm.model_cost.setdefault(
-            f"{provider}/{name}", row | {f"supports_{one}": True for one in abilities}
-        )
+        rows = [row | {f"supports_{one}": True for one in abilities}]
+        litellm.model_cost.setdefault(f"{provider}/{name}", rows[0])
+    if route == "deepseek":
+        # Holon tells a model about images that it leaves out. litellm would drop them unsaid.
+        for row in rows:
+            row["supports_vision"] = True
 
 
 def _import_once() -> Any:
