@@ -1,13 +1,71 @@
-"""The host's guidance."""
+"""The AgentHome, and the guidance that an agent's prompt takes from this host's files.
 
+Its jobs never call `begin`: they are safe to repeat, so after a crash they should run again.
+"""
+
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
+from holon.guidance import FindTemplate, Guidance, MirrorPlan, ReadGuidance, RetireHome
+from holon.jobs import Outcome
 from holon_bus.bus import Bus
 from holon_bus.home import Home
+from holon_workers.host.files.encoding import shown
+from holon_workers.host.guidance import homes, plans, sections
 from holon_workers.host.handlers import Handlers
+from holon_workers.host.library import templates, texts
+from holon_workers.host.once import Begin
+from holon_workers.host.paths import Place
+
+MAX_PROBLEMS = 100
+
+
+async def read_guidance(place: Place, query: ReadGuidance) -> Outcome:
+    async with homes.held(place):
+        return Outcome(data=(await asyncio.to_thread(_guidance, place, query)).model_dump())
+
+
+def _guidance(place: Place, query: ReadGuidance) -> Guidance:
+    home, edited = homes.path_of(place), None
+    problems: list[str] = []
+    if homes.prepare(place, query.home, problems) and query.plan:
+        with texts.skipping(problems):
+            edited = plans.mirror(home, query.plan, problems, report=True)
+    return Guidance(
+        agent_home=shown(str(home)),
+        sections=tuple(sections.gather(place, query.limit, problems)),
+        edited_plan=edited,
+        problems=tuple(map(shown, dict.fromkeys(problems)))[:MAX_PROBLEMS],
+    )
+
+
+async def mirror_plan(place: Place, action: MirrorPlan, begin: Begin) -> Outcome:
+    async with homes.held(place):
+        home = place.home.agent_home(place.agent_id)
+        await asyncio.to_thread(plans.mirror, home, action, [], report=False)
+    return Outcome()
+
+
+async def retire_home(place: Place, action: RetireHome, begin: Begin) -> Outcome:
+    async with homes.held(place):
+        target = await asyncio.to_thread(homes.retire, place, action.born)
+    if target is None:
+        return Outcome(text=f"{place.agent_id} had no AgentHome.")
+    return Outcome(text=f"Moved the AgentHome to {target}.", directory=str(target))
+
+
+async def find_template(place: Place, query: FindTemplate) -> Outcome:
+    template = await asyncio.to_thread(templates.find, place.home, query.template)
+    return Outcome(text=template.id, data=template.model_dump())
+
+
+HANDLERS = Handlers(
+    actions={MirrorPlan: mirror_plan, RetireHome: retire_home},
+    queries={ReadGuidance: read_guidance, FindTemplate: find_template},
+)
 
 
 @contextlib.asynccontextmanager
 async def serve(bus: Bus, home: Home, host: str) -> AsyncIterator[Handlers]:
-    yield Handlers()
+    yield HANDLERS

@@ -1,0 +1,88 @@
+"""plan.md, which mirrors a WorkItem's plan and which people may edit.
+
+A note beside it says what was last mirrored. Comparing both the file and the record with that
+shows which of them has changed.
+"""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+
+from holon.guidance import MirrorPlan
+from holon.records import HolonError, Record
+from holon_workers.host.files import disk
+from holon_workers.host.library import texts
+from holon_workers.host.paths import folder_name
+
+NOTE = ".mirrored.json"
+KEPT = "plan.edited-"
+
+
+class Mirrored(Record):
+    revision: int
+    digest: str
+    reported: str | None = None
+    """The digest of the edit that was last handed over, which the record may since have taken."""
+
+
+def mirror(home: Path, wish: MirrorPlan, problems: list[str], report: bool) -> str | None:
+    """The file's text, if only the file has changed."""
+    folder = texts.locate(home, "work-items") / folder_name(wish.work_item_id)
+    last, edited = _last(folder), None
+    if wish.revision >= last.revision:
+        edited = _reconcile(folder, wish, last, problems, report)
+    problems += [
+        f"{folder / name} is an edit of plan.md that was not taken in, since the plan changed "
+        "too. Merge it into plan.md, and delete it."
+        for name in texts.names(folder)
+        if name.startswith(KEPT)
+    ]
+    return edited
+
+
+def _reconcile(
+    folder: Path, wish: MirrorPlan, last: Mirrored, problems: list[str], report: bool
+) -> str | None:
+    path, record = texts.locate(folder, "plan.md"), _digest(wish.plan)
+    record_changed = record not in (last.digest, last.reported)
+    now, edited = Mirrored(revision=wish.revision, digest=record), None
+    try:
+        text = texts.read_whole(path) if path.exists() else None
+        written = None if text is None else _digest(text)
+    except HolonError as error:
+        if not record_changed:
+            problems.append(str(error))
+            return None
+        text, written = None, "unreadable"
+    if written == record:
+        pass
+    elif text is not None and not record_changed:
+        edited = text.strip("\n")
+        now = now.but(reported=written if report else last.reported)
+    else:
+        if written not in (None, last.digest):
+            _keep(path, wish.revision)
+        ending = "\n" if wish.plan and not wish.plan.endswith("\n") else ""
+        disk.commit({path: disk.File((wish.plan + ending).encode(errors="replace"))})
+    if now != last:
+        disk.commit({folder / NOTE: disk.File(now.model_dump_json().encode())})
+    return edited
+
+
+def _last(folder: Path) -> Mirrored:
+    with contextlib.suppress(ValueError), texts.skipping([]):
+        return Mirrored.model_validate_json(texts.read_whole(folder / NOTE))
+    return Mirrored(revision=0, digest=_digest(""))
+
+
+def _keep(path: Path, number: int) -> None:
+    while os.path.lexists(kept := path.with_name(f"{KEPT}{number}.md")):
+        number += 1
+    path.rename(kept)
+
+
+def _digest(text: str) -> str:
+    """An editor's own line ends and final newline are no edit."""
+    plain = texts.plain_lines(text).replace("\0", "").strip()
+    return hashlib.sha256(plain.encode(errors="replace")).hexdigest()

@@ -1,0 +1,1 @@
+"""The templates and skills on this host."""

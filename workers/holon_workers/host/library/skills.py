@@ -1,0 +1,115 @@
+"""Finds skills in their roots, and reads their front matter."""
+
+import contextlib
+import functools
+import re
+from pathlib import Path
+
+from holon.library import Scope, Skill
+from holon.records import HolonError
+from holon.text import headline
+from holon_workers.host.files import disk
+from holon_workers.host.files.encoding import shown
+from holon_workers.host.library import texts
+
+ROOTS = (".agents", ".claude", ".codex")
+DISABLED = ".holon/disabled-skills"
+FRONT_MATTER_BYTES = 8000
+DESCRIPTION_CHARS = 1024
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
+
+
+def shared_root() -> Path:
+    """Where a skill for all agents is added."""
+    return texts.locate(Path.home() / ROOTS[0], "skills")
+
+
+def discover(agent_home: Path | None, workspace: Path | None, problems: list[str]) -> list[Skill]:
+    """By name. Of several with one name the first counts, and the others are shadowed."""
+    parents: list[tuple[Scope, Path]] = []
+    if workspace and workspace != Path.home():
+        parents += [("workspace", workspace / root) for root in ROOTS]
+    if agent_home:
+        parents.append(("agent", agent_home))
+    parents += [("user", Path.home() / root) for root in ROOTS]
+    off: set[str] = set()
+    if agent_home:
+        with texts.skipping(problems):
+            off = disabled(agent_home)
+    skills: list[Skill] = []
+    seen = set()
+    for scope, parent in parents:
+        for skill in within(parent, scope, problems):
+            status = "disabled" if skill.name in off else "enabled"
+            skills.append(skill.but(status="shadowed" if skill.name in seen else status))
+            seen.add(skill.name)
+    return sorted(skills, key=lambda skill: skill.name)
+
+
+def within(parent: Path, scope: Scope, problems: list[str]) -> list[Skill]:
+    """Those in the folder's `skills/`."""
+    skills = []
+    with texts.skipping(problems):
+        root = texts.find(parent, "skills")
+        for folder in [root / name for name in texts.names(root)] if root else []:
+            # A README beside the skills is no fault, but a link that leads nowhere is.
+            if not folder.name.startswith(".") and not folder.is_file():
+                with texts.skipping(problems):
+                    skills.append(load(folder, scope))
+    return skills
+
+
+def load(folder: Path, scope: Scope) -> Skill:
+    if not (path := texts.find(folder, "SKILL.md")):
+        raise HolonError("invalid", f"{folder} has no SKILL.md.")
+    if not (front := _FRONT_MATTER.match(texts.read_start(path, FRONT_MATTER_BYTES))):
+        problem = f"{path} does not begin with front matter between two lines of `---`."
+        raise HolonError("invalid", problem)
+    try:
+        given, description = _field(front[1], "name"), _field(front[1], "description")
+    except ValueError as error:
+        raise HolonError("invalid", f"{path}: {error}.") from None
+    name = skill_name(given.partition(" #")[0] or folder.name)
+    if not re.fullmatch(r"\w[\w.:-]{0,63}", name):
+        hint = "Use up to 64 letters, digits and '-'."
+        raise HolonError("invalid", f"{path}: {name[:80]!r} is not a valid name.", hint)
+    if not description:
+        raise HolonError("invalid", f"{path} has no `description` in its front matter.")
+    description = headline(description, DESCRIPTION_CHARS)
+    return Skill(name=name, description=description, path=shown(str(path)), scope=scope)
+
+
+def skill_name(given: str) -> str:
+    return "-".join(given.lower().split())
+
+
+def disabled(agent_home: Path) -> set[str]:
+    with contextlib.suppress(FileNotFoundError):
+        return set(texts.read_whole(agent_home / DISABLED).split())
+    return set()
+
+
+def set_enabled(agent_home: Path, name: str, enabled: bool) -> None:
+    off = disabled(agent_home) - {name} if enabled else disabled(agent_home) | {name}
+    disk.commit({agent_home / DISABLED: disk.File("\n".join(sorted(off)).encode())})
+
+
+@functools.lru_cache(maxsize=1024)
+def _field(front_matter: str, key: str) -> str:
+    """Unquoted text is taken as written: YAML would refuse its `: ` and cut it at its ` #`."""
+    indent = re.search(r"^([ \t]*)[^\s#]|\Z", front_matter, re.MULTILINE)
+    margin = indent and (indent[1] or "")
+    entry = rf"""^{margin}["']?{key}["']?[ \t]*[:\uff1a](.*(?:\n(?:{margin}[ \t].*|$))*)"""
+    if not (found := re.search(entry, front_matter, re.MULTILINE | re.IGNORECASE)):
+        return ""
+    value = found[1].strip()
+    if value.startswith(("'", '"', "|", ">", "[", "{")):
+        import yaml  # Late, since most hosts never need it.
+
+        # What is not YAML after all, such as `"Ship it" means: release`, is text too.
+        with contextlib.suppress(yaml.YAMLError, RecursionError):
+            parsed = yaml.load(f"key: {value.expandtabs(2)}", yaml.BaseLoader)["key"]
+            if not isinstance(parsed, str):
+                raise ValueError(f"`{key}` is a list or a mapping, not text")
+            value = parsed
+    return shown(" ".join(value.split()))

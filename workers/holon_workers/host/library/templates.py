@@ -1,0 +1,81 @@
+"""Finds and reads templates: those installed in the home, and those built in."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from holon.agents import valid_name
+from holon.library import TemplateInfo
+from holon.records import HolonError
+from holon.text import headline
+from holon_bus.home import Home
+from holon_workers.host.files.encoding import shown
+from holon_workers.host.library import skills, texts
+
+BUILTIN = Path(__file__).with_name("builtin")
+
+
+def installed_root(home: Home) -> Path:
+    return home.path / "templates"
+
+
+def discover(home: Home, problems: list[str]) -> list[TemplateInfo]:
+    """By id. One that is installed hides a built-in one."""
+    found: dict[str, TemplateInfo] = {}
+    for root in (installed_root(home), BUILTIN):
+        with texts.skipping(problems):
+            for name in texts.names(root):
+                if not name.startswith(".") and not (root / name).is_file():
+                    with texts.skipping(problems):
+                        template = load(root / name, problems)
+                        found.setdefault(template.id, template)
+    return [found[id] for id in sorted(found)]
+
+
+def find(home: Home, id: str) -> TemplateInfo:
+    templates = {template.id: template for template in discover(home, [])}
+    if id.lower() in templates:
+        return templates[id.lower()]
+    for name in texts.names(installed_root(home)):
+        if name.lower() == id.lower():
+            return load(installed_root(home) / name, [])  # Says why it is broken.
+    hint = f"There are: {', '.join(templates)}. Add another with `holon template install`."
+    raise HolonError("not_found", f"There is no template {id[:80]!r}.", hint)
+
+
+def load(folder: Path, problems: list[str]) -> TemplateInfo:
+    """A broken skill in it is only a problem; anything else that is broken is an error."""
+    if not (role_file := texts.find(folder, "AGENTS.md")):
+        raise HolonError("invalid", f"{folder} has no AGENTS.md.")
+    role = texts.read_whole(role_file)
+    fields = {}
+    if manifest := texts.find(folder, "template.toml"):
+        fields = {key.lower(): value for key, value in _toml(manifest).items()}
+    for key in ("id", "name", "summary"):
+        if not isinstance(fields.setdefault(key, ""), str):
+            raise HolonError("invalid", f"{manifest}: `{key}` must be text in quotes.")
+    try:
+        id = valid_name(fields["id"].strip() or re.sub(r"[ .]+", "-", folder.name), "template id")
+    except HolonError as error:
+        raise HolonError("invalid", f"{manifest or folder}: {error.error}", error.hint) from None
+    if policy := texts.find(folder, "policy.toml"):
+        _toml(policy)
+    prose = (line for line in role.splitlines() if line.strip() and not line.startswith("#"))
+    return TemplateInfo(
+        id=id,
+        name=headline(fields["name"]) or id,
+        summary=headline(fields["summary"] or next(prose, ""), 300),
+        builtin=folder.parent == BUILTIN,
+        path=shown(str(folder)),
+        role=role,
+        skills=tuple(skill.name for skill in skills.within(folder, "agent", problems)),
+        policy=texts.read_whole(policy) if policy else None,
+    )
+
+
+def _toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(texts.read_whole(path))
+    except (ValueError, RecursionError) as error:
+        raise HolonError("invalid", f"{path} is not valid TOML: {error}.") from None
