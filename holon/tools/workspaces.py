@@ -1,11 +1,15 @@
 """Tools that choose where commands and file tools work."""
 
+from pydantic import Field
+
+from holon.agents import Workspace
 from holon.jobs import FindDirectory, Outcome
 from holon.records import HolonError
 from holon.rules import work_items, workspaces
 from holon.step import Step
-from holon.tools.tool import Answer, Done, Tool, ask_host, turn_root
-from holon.work import GENERAL
+from holon.tools.tool import Answer, Done, Sent, Tool, ask_host, turn_root
+from holon.work import GENERAL, item_id
+from holon.worktrees import AddWorktree
 
 
 class WorkspaceTool(Tool):
@@ -14,13 +18,23 @@ class WorkspaceTool(Tool):
 
 def move_to(step: Step, path: str) -> Done:
     """An item moves alone, so that it never pulls other work out of its directory."""
+    workspaces.check_entry(step, path, step.turn.thread)
     if item := step.state.items.get(step.turn.thread):
         work_items.change(step, item, workspace=path)
-    if item is None or step.agent.active_workspace is None:
+    first = step.agent.active_workspace is None and path not in workspaces.managed(step.state)
+    if item is None or first:
         workspaces.activate(step, path)
     if item is None and step.state.threads[GENERAL].run.workspace:
         workspaces.redirect_run(step, path)
     return Done(f"You now work in {path}.")
+
+
+def _describe(workspace: Workspace) -> str:
+    line = f"{workspace.id} {workspace.path}"
+    if tree := workspace.worktree:
+        owner = tree.owner or "the general conversation"
+        line += f" (worktree of {tree.repository} on {tree.branch}, for {owner}) {tree.kept}"
+    return line.rstrip()
 
 
 class GetWorkspaceState(WorkspaceTool):
@@ -29,7 +43,7 @@ class GetWorkspaceState(WorkspaceTool):
     only_reads = True
 
     def run(self, step: Step) -> Answer:
-        attached = "".join(f"\n- {w.id} {w.path}" for w in step.agent.workspaces) or " none"
+        attached = "".join(f"\n- {_describe(w)}" for w in step.agent.workspaces) or " none"
         return Done(f"You work in {turn_root(step) or 'your AgentHome'}.\nAttached:{attached}")
 
 
@@ -79,9 +93,73 @@ class DetachWorkspace(WorkspaceTool):
         return Done(f"Detached {workspace.path}. You work in {where}.")
 
 
+class CreateWorktree(WorkspaceTool):
+    """Check a branch out in a git worktree of this WorkItem's own, and work there. The branch is
+    made if it exists neither here nor on a remote. The worktree is tidied when the item closes."""
+
+    branch: str = Field(min_length=1, max_length=200)
+    base_ref: str | None = Field(
+        None, max_length=300, description="Where a new branch starts. Default: HEAD."
+    )
+    workspace_id: str | None = Field(None, description="The repository. Default: the current one.")
+
+    def run(self, step: Step) -> Answer:
+        named = workspaces.find(step, self.workspace_id).path if self.workspace_id else None
+        action = AddWorktree(
+            branch=self.branch,
+            base_ref=self.base_ref or None,
+            thread=step.turn.thread,
+            known={path: tree.repository for path, tree in workspaces.managed(step.state).items()},
+        )
+        return Sent(step.send_job(action, named or turn_root(step)))
+
+    def finish(self, step: Step, outcome: Outcome) -> Answer:
+        if not outcome.ok:
+            return Done(outcome.text, ok=False)
+        workspace = workspaces.adopt(step, outcome, item_id(step.turn.thread))
+        return Done(f"{outcome.text}\n{move_to(step, workspace.path).text} Its id: {workspace.id}.")
+
+
+class RemoveWorktree(WorkspaceTool):
+    """Remove a worktree that CreateWorktree made, by default the current one. Refused while it
+    holds uncommitted or unmerged work. Its branch stays."""
+
+    workspace_id: str | None = None
+
+    def run(self, step: Step) -> Answer:
+        path = self._path(step)
+        tree = workspaces.managed(step.state).get(path)
+        if tree is None:
+            hint = "GetWorkspaceState lists those; DetachWorkspace forgets any other directory."
+            raise HolonError("invalid", f"{path} is no worktree that CreateWorktree made.", hint)
+        if tree.owner in step.state.items and tree.owner != step.turn.thread:
+            hint = "It is tidied when that item closes."
+            raise HolonError("conflict", f"{path} is the worktree of {tree.owner}.", hint)
+        if running := workspaces.running_tasks(step.state, path, tree):
+            hint = "Wait for that, or use TaskStop."
+            raise HolonError("conflict", f"{', '.join(running)} may still use {path}.", hint)
+        return Sent(workspaces.drop(step, path))
+
+    def finish(self, step: Step, outcome: Outcome) -> Answer:
+        # Looked up by the job, since an operator may have detached it meanwhile.
+        jobs = {call.job_id for call in step.turn.calls if call.job_id}
+        for path, tree in workspaces.managed(step.state).items():
+            if tree.drop_job in jobs:
+                workspaces.dropped(step, path, outcome)
+        where = turn_root(step) or "your AgentHome"
+        return Done(f"{outcome.text} You work in {where}.", ok=outcome.ok)
+
+    def _path(self, step: Step) -> str:
+        if self.workspace_id:
+            return workspaces.find(step, self.workspace_id).path
+        return turn_root(step) or "The AgentHome"
+
+
 TOOLS: tuple[type[Tool], ...] = (
     GetWorkspaceState,
     AttachWorkspace,
     SwitchWorkspace,
     DetachWorkspace,
+    CreateWorktree,
+    RemoveWorktree,
 )

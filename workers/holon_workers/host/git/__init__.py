@@ -1,13 +1,22 @@
-"""The host's git."""
+"""The host's managed git worktrees.
+
+Neither job marks a point of no return with `begin`. Each looks at what is there and finishes what
+a crash left half done, so it is run again instead of ending with an unknown outcome.
+"""
 
 import contextlib
 from collections.abc import AsyncIterator
 
+from holon.worktrees import AddWorktree, DropWorktree
 from holon_bus.bus import Bus
 from holon_bus.home import Home
+from holon_workers.host.git.adding import add
+from holon_workers.host.git.dropping import drop
 from holon_workers.host.handlers import Handlers
+
+HANDLERS = Handlers(actions={AddWorktree: add, DropWorktree: drop})
 
 
 @contextlib.asynccontextmanager
 async def serve(bus: Bus, home: Home, host: str) -> AsyncIterator[Handlers]:
-    yield Handlers()
+    yield HANDLERS

@@ -1,0 +1,106 @@
+"""Removing a managed worktree, unless it holds work that is nowhere else."""
+
+import asyncio
+import logging
+import os
+import shutil
+from pathlib import Path
+
+from holon.jobs import Outcome
+from holon.records import HolonError
+from holon.worktrees import DropWorktree
+from holon_workers.host.git.repository import Git, GitError, worktrees_folder
+from holon_workers.host.once import Begin
+from holon_workers.host.paths import Place
+
+log = logging.getLogger(__name__)
+
+_UNDER_WAY = {
+    "rebase-merge": "rebase",
+    "rebase-apply": "rebase",
+    "MERGE_HEAD": "merge",
+    "CHERRY_PICK_HEAD": "cherry-pick",
+    "REVERT_HEAD": "revert",
+    "BISECT_LOG": "bisection",
+}
+
+
+async def drop(place: Place, action: DropWorktree, begin: Begin) -> Outcome:
+    path = place.resolve(action.path)
+    if path.parent.parent != worktrees_folder(place):
+        raise HolonError("forbidden", f"{path} is not a worktree that Holon manages.")
+    # Moved aside in one step, so that a crash never leaves half a checkout that looks edited.
+    aside = path.with_name(f".removing.{path.name}")
+    try:
+        if path.exists():
+            reasons = await _remove(Git(place, path), aside)
+        else:
+            reasons = []
+            if action.repository:
+                await _unregister(Git(place, place.resolve(action.repository)), path)
+    except GitError as error:
+        reasons = [f"git cannot tell what it holds ({error})"]
+    if reasons:
+        text = f"The worktree {path} was kept: {'; '.join(reasons)}."
+        log.info("%s", text)
+        return Outcome(ok=False, text=text)
+    await asyncio.to_thread(shutil.rmtree, aside, ignore_errors=True)
+    return Outcome(text=f"Removed the worktree {path}. Its branch stays.")
+
+
+async def _remove(git: Git, aside: Path) -> list[str]:
+    """Returns the reasons for which it did not."""
+    path = git.directory
+    async with git.alone() as git:
+        if reasons := await _work_in(git):
+            return reasons
+        store = await git.store()
+        await asyncio.to_thread(shutil.rmtree, aside, ignore_errors=True)
+        path.rename(aside)
+        await git.at(store).unregister(path)
+    return []
+
+
+async def _unregister(git: Git, path: Path) -> None:
+    """Its folder is gone, and perhaps its repository. A detached HEAD may hold commits."""
+    if await git.maybe("rev-parse", "--git-dir"):
+        async with git.alone() as git:
+            if any(c.path == path and c.branch and c.lock is None for c in await git.checkouts()):
+                await git.unregister(path)
+
+
+async def _work_in(git: Git) -> list[str]:
+    checkout = next((c for c in (await git.checkouts())[1:] if c.path == git.directory), None)
+    if checkout is None:
+        return ["its repository no longer lists it"]
+    reasons = [] if checkout.lock is None else ["it is locked (git worktree unlock frees it)"]
+    own = Path(await git.run("rev-parse", "--absolute-git-dir"))
+    reasons += [f"a {op} is under way" for name, op in _UNDER_WAY.items() if (own / name).exists()]
+    if files := await _changed_files(git):
+        listed = ", ".join(files[:5]) + (f" and {len(files) - 5} more" if files[5:] else "")
+        reasons.append(f"it has uncommitted or untracked files to commit or discard ({listed})")
+    itself = [f"--exclude={checkout.branch}"] if checkout.branch else []
+    others = ("--not", *itself, "--branches", "--remotes", "--")
+    if count := int(await git.run("rev-list", "--count", "HEAD", *others)):
+        commits = "1 unmerged commit" if count == 1 else f"{count} unmerged commits"
+        reasons.append(f"{checkout.branch or 'its detached HEAD'} has {commits} to merge or push")
+    # A submodule's own repository is inside the worktree's, and would go with it.
+    unpushed = "git rev-list -1 HEAD --branches --not --remotes --tags --"
+    if (own / "modules").exists() and await git.run(
+        "submodule", "--quiet", "foreach", "--recursive", unpushed
+    ):
+        reasons.append("a submodule has commits to push")
+    return reasons
+
+
+async def _changed_files(git: Git) -> list[str]:
+    """Whatever the user's settings hide from `git status`, but for ignored files."""
+    status = await git.run(
+        "status", "--porcelain", "--untracked-files=normal", "--ignore-submodules=none"
+    )
+    files = [line[3:] for line in status.split("\n") if line]
+    for entry in (await git.run("ls-files", "-v", "-z")).split("\0"):
+        unwatched = entry[:1] == "S" or entry[:1].islower()
+        if unwatched and os.path.lexists(git.directory / entry[2:]):
+            files.append(entry[2:])
+    return files

@@ -1,0 +1,122 @@
+"""Running git, and a repository's list of checkouts."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import signal
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from holon.records import HolonError, derive_id
+from holon.text import clip
+from holon_workers.host.launch import PRIVATE, UNATTENDED
+from holon_workers.host.once import locked
+from holon_workers.host.paths import Place
+
+SECONDS = 600
+_ELSEWHERE = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_NAMESPACE")
+_NO_PROMPTS = {"GIT_ASKPASS": "", "SSH_ASKPASS_REQUIRE": "never", "GCM_INTERACTIVE": "never"}
+# Hooks and background helpers are programs that nobody asked to run.
+_CONFIG = ("core.hooksPath=/dev/null", "core.fsmonitor=", "gc.auto=0", "core.quotePath=false")
+
+
+class GitError(HolonError):
+    def __init__(self, text: str) -> None:
+        super().__init__("unavailable", text)
+
+
+@dataclass(frozen=True)
+class Checkout:
+    path: Path
+    branch: str | None
+    lock: str | None
+    """The reason, if it is locked."""
+
+
+@dataclass(frozen=True)
+class Git:
+    """Git in one directory."""
+
+    place: Place
+    directory: Path
+    lock: int | None = None
+    """Git inherits it, so that one that outlives a killed worker still keeps the next away."""
+
+    def at(self, directory: Path) -> "Git":
+        return replace(self, directory=directory)
+
+    async def run(self, *args: str, seconds: float = SECONDS) -> str:
+        """Its output. Every git process starts here."""
+        env = {k: v for k, v in os.environ.items() if k not in PRIVATE + _ELSEWHERE}
+        env |= UNATTENDED | _NO_PROMPTS | {"LC_ALL": "C", "GIT_OPTIONAL_LOCKS": "0"}
+        # A repository round HOLON_HOME, such as one of dotfiles, is not the agent's.
+        env["GIT_CEILING_DIRECTORIES"] = os.path.realpath(self.place.home.path)
+        options = [part for setting in _CONFIG for part in ("-c", setting)]
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *("git", "-C", self.directory, *options, *args),
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.PIPE,
+                env=env,
+                start_new_session=True,
+                pass_fds=() if self.lock is None else (self.lock,),
+            )
+        except FileNotFoundError:
+            raise HolonError("unavailable", "git is not installed on this host.") from None
+        try:
+            out, err = await asyncio.wait_for(process.communicate(), seconds)
+        except TimeoutError:
+            raise GitError(f"git {args[0]} did not finish in {seconds:g} s.") from None
+        finally:
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGTERM)
+                await process.wait()
+        if process.returncode:
+            said = clip(err.decode(errors="replace").strip(), 1000)
+            raise GitError(f"git {args[0]} failed: {said or process.returncode}")
+        return os.fsdecode(out).removesuffix("\n")
+
+    async def maybe(self, *args: str) -> str | None:
+        """For a question to which failure is the answer "no"."""
+        with contextlib.suppress(GitError):
+            return await self.run(*args)
+        return None
+
+    async def commit(self, name: str) -> str | None:
+        return await self.maybe("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
+
+    async def store(self) -> Path:
+        """The folder that all of the repository's checkouts share."""
+        return (self.directory / await self.run("rev-parse", "--git-common-dir")).resolve()
+
+    async def checkouts(self) -> list[Checkout]:
+        """The main one is first."""
+        found = []
+        for block in (await self.run("worktree", "list", "--porcelain")).split("\n\n"):
+            fields = dict(line.partition(" ")[::2] for line in block.split("\n"))
+            if "worktree" in fields:
+                branch = fields.get("branch", "").removeprefix("refs/heads/") or None
+                found.append(Checkout(Path(fields["worktree"]), branch, fields.get("locked")))
+        return found
+
+    async def unregister(self, path: Path) -> None:
+        """For a checkout whose folder is gone. `worktree prune` would take the user's too."""
+        await self.run("worktree", "remove", "--force", "--force", str(path))
+
+    @contextlib.asynccontextmanager
+    async def alone(self) -> AsyncIterator["Git"]:
+        """Git's own locks fail instead of waiting, so agents take turns at a repository."""
+        name = derive_id("repository", await self.store())
+        async with locked(self.place.home.folder("worktrees", ".locks") / name) as file:
+            try:
+                yield replace(self, lock=file.fileno())
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def worktrees_folder(place: Place) -> Path:
+    return place.home.folder("worktrees").resolve()
