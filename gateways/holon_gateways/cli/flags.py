@@ -89,4 +89,8 @@ def show_page(
     rows = [[cell(record) for cell in columns.values()] for record in records]
     show(as_json, records, table(rows, list(columns)) if rows else empty)
     if len(rows) == limit and not as_json:
-        note(f"There may be more: add --cursor {rows[-1][0]}, or raise --limit.")
+        note_more(rows[-1][0])
+
+
+def note_more(last_id: str) -> None:
+    note(f"There may be more: add --cursor {last_id}, or raise --limit.")

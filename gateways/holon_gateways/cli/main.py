@@ -12,6 +12,22 @@ from holon_gateways.cli.output import CommandError, note
 
 # name: ("module:attribute", summary). The attribute is a Typer group or a single function.
 COMMANDS = {
+    "run": ("run:run", "Do one job in this directory, and wait for the result."),
+    "prompt": ("messages:prompt", "Send an agent a message."),
+    "inbox": ("messages:inbox", "Show what needs you."),
+    "answer": ("messages:answer", "Answer a question in the inbox."),
+    "dismiss": ("messages:dismiss", "Take a notice out of the inbox."),
+    "agent": ("agent:app", "Create, inspect and steer agents."),
+    "work-item": ("work_item:app", "Follow and change the agents' work."),
+    "task": ("task:app", "Run and watch background commands."),
+    "workspace": ("workspace:app", "Choose the directories that an agent works in."),
+    "timer": ("timer:app", "Wake an agent later, or on a schedule."),
+    "event": ("event:app", "Tell Holon that something happened outside."),
+    "tail": ("history:tail", "Show an agent's latest replies and reports."),
+    "transcript": ("history:transcript", "Show an agent's conversation and tool calls."),
+    "events": ("history:events_app", "Read an agent's journal."),
+    "onboard": ("onboard:onboard", "Set up a model, step by step."),
+    "doctor": ("doctor:doctor", "Check this machine, the settings and the daemon."),
     "template": ("template:app", "List and install the roles that agents start from."),
     "skills": ("skills:app", "Add skills, and choose which an agent has."),
     "mcp": ("mcp:app", "Give an agent the tools of MCP servers."),

@@ -1,0 +1,185 @@
+"""`holon agent`."""
+
+from typing import Annotated
+
+import typer
+
+from holon_gateways.cli.api import Api, Json, agent_path, connected, control_path
+from holon_gateways.cli.flags import MAIN, AsJson, Cursor, Limit, agent_ids, show_page
+from holon_gateways.cli.output import can_ask, fields, show
+
+app = typer.Typer(
+    help="Create, inspect and steer agents.\n\nExample: holon agent create reviewer",
+    no_args_is_help=True,
+)
+model_app = typer.Typer(help="Give an agent a model of its own.", no_args_is_help=True)
+
+Named = Annotated[
+    str | None, typer.Argument(metavar="[AGENT]", autocompletion=agent_ids, help="Default: main.")
+]
+Flagged = Annotated[
+    str | None, typer.Option("--agent", autocompletion=agent_ids, help="The same as AGENT.")
+]
+
+
+@app.command()
+@connected
+def create(
+    api: Api,
+    agent_id: Annotated[str, typer.Argument(metavar="ID", help="Letters, digits, - and _.")],
+    template: Annotated[str | None, typer.Option(help="The role that it starts from.")] = None,
+    host: Annotated[str | None, typer.Option(help="The machine that holds its files.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Create an agent.
+
+    Example: holon agent create reviewer
+    """
+    agent = api.post(control_path(agent_id, "create"), template=template, host=host)
+    name = _id(agent)
+    show(as_json, agent, f"Created {name}. Give it work with `holon prompt --agent {name} TEXT`.")
+
+
+@app.command("list")
+@connected
+def list_agents(
+    api: Api, limit: Limit = 1000, cursor: Cursor = None, as_json: AsJson = False
+) -> None:
+    """List the agents."""
+    columns = {
+        "AGENT": _id,
+        "STATUS": lambda agent: agent["status"],
+        "OPEN": lambda agent: agent["open_work_items"],
+        "MODEL": lambda agent: agent["model"] or "none",
+        "WAITING FOR": lambda agent: agent["waiting_reason"],
+    }
+    agents = api.get("/api/agents/list", limit=limit, cursor=cursor)
+    show_page(as_json, agents, limit, columns, "No agents. Add one with `holon agent create ID`.")
+
+
+@app.command()
+@connected
+def status(api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson = False) -> None:
+    """Show what an agent is doing, and what it has used."""
+    view = api.get(agent_path(_one(named, agent), "status"))
+    summary = {
+        "Agent": _id(view) + (" (temporary)" if view["identity"]["temporary"] else ""),
+        "Status": view["status"],
+        "Waiting for": view["waiting_reason"],
+        "Working on": view["current_work_item_id"],
+        "Open WorkItems": view["open_work_items"],
+        "Unread messages": view["pending"],
+        "A prompt goes to": view["message_goes_to"],
+        "Model": _model(view),
+        "Host": view["identity"]["host"],
+        "Workspace": view["active_workspace"] or "its AgentHome",
+        "Usage": _usage(view["token_usage"]),
+    }
+    show(as_json, view, fields(summary))
+
+
+@app.command()
+@connected
+def start(api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson = False) -> None:
+    """Let a stopped agent work again."""
+    view = api.post(control_path(_one(named, agent), "control"), action="start")
+    show(as_json, view, f"Started {_id(view)}.")
+
+
+@app.command()
+@connected
+def stop(api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson = False) -> None:
+    """Stop an agent. Its work and input are kept."""
+    view = api.post(control_path(_one(named, agent), "control"), action="stop")
+    show(as_json, view, f"Stopped {_id(view)}. `holon agent start {_id(view)}` lets it go on.")
+
+
+@app.command()
+@connected
+def abort(api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson = False) -> None:
+    """End the turn that is running, if there is one."""
+    view = api.post(control_path(_one(named, agent), "current-run/abort"))
+    show(as_json, view, f"Aborted the turn of {_id(view)}, if it had one.")
+
+
+@app.command()
+@connected
+def delete(
+    api: Api,
+    agent_id: Annotated[str, typer.Argument(metavar="AGENT", autocompletion=agent_ids)],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask on a terminal.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Delete an agent, cancelling its work, tasks and timers."""
+    if can_ask() and not yes:
+        view = api.get(agent_path(agent_id, "status"))
+        question = f"Delete {_id(view)}, with {view['open_work_items']} open WorkItem(s)?"
+        typer.confirm(question, abort=True, err=True)
+    view = api.post(control_path(agent_id, "delete"))
+    show(as_json, view, f"Deleted {_id(view)}.")
+
+
+@model_app.command("get")
+@connected
+def get_model(
+    api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson = False
+) -> None:
+    """Show the model in force."""
+    view = api.get(agent_path(_one(named, agent), "status"))
+    show(as_json, view, _model(view))
+
+
+@model_app.command("set")
+@connected
+def set_model(
+    api: Api,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="As provider/model.")],
+    named: Named = None,
+    agent: Flagged = None,
+    as_json: AsJson = False,
+) -> None:
+    """Use this model instead of the default.
+
+    Example: holon agent model set deepseek/deepseek-v4-pro reviewer
+    """
+    _change_model(api, _one(named, agent), model, as_json)
+
+
+@model_app.command("clear")
+@connected
+def clear_model(
+    api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson = False
+) -> None:
+    """Go back to the default model."""
+    _change_model(api, _one(named, agent), None, as_json)
+
+
+app.add_typer(model_app, name="model")
+
+
+def _change_model(api: Api, agent_id: str, model: str | None, as_json: bool) -> None:
+    view = api.request("POST", control_path(agent_id, "model"), {"model": model})
+    show(as_json, view, f"The model of {_id(view)} is now {_model(view)}")
+
+
+def _one(named: str | None, flagged: str | None) -> str:
+    given = {name for name in (named, flagged) if name is not None}
+    if len(given) > 1:
+        raise typer.BadParameter("AGENT and --agent name different agents.")
+    return given.pop() if given else MAIN
+
+
+def _id(agent: Json) -> str:
+    return str(agent["identity"]["agent_id"])
+
+
+def _model(agent: Json) -> str:
+    if agent["model"] is None:
+        return "none: choose one with `holon onboard`"
+    return str(agent["model_override"] or f"{agent['model']} (the default)")
+
+
+def _usage(usage: Json) -> str:
+    tokens = f"{usage['input_tokens']:,} tokens in, {usage['output_tokens']:,} out"
+    unpriced = f", without {usage['unpriced_calls']} unpriced" if usage["unpriced_calls"] else ""
+    return f"{usage['calls']} call(s), {tokens}; ${usage['cost_usd']:.2f}{unpriced}"

@@ -1,0 +1,91 @@
+"""`holon doctor`: everything that could keep Holon from working here, with what to do about it."""
+
+import os
+import shutil
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from holon.records import HolonError
+from holon_bus.config_files import load_settings
+from holon_bus.home import Home
+from holon_bus.server.binary import look_for_server, server_version
+from holon_gateways.cli.api import Api
+from holon_gateways.cli.flags import AsJson
+from holon_gateways.cli.output import CommandError, show, table
+from holon_gateways.daemon import control
+from holon_gateways.daemon.children import ROLES
+from holon_gateways.model_setup import check_setup
+
+Finding = tuple[str, str]
+"""A status (ok, warn or fail) and its detail."""
+
+
+def doctor(
+    call: Annotated[bool, typer.Option(help="Try the model with one real call.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Check the home, the tools, the daemon and the model. Exits 1 on a failure.
+
+    Example: holon doctor --no-call
+    """
+    home = Home.from_env()
+    checks = [_run(name, check, home) for name, check in CHECKS.items()]
+    checks += check_setup(home, call=call)
+    ok = all(check["status"] != "fail" for check in checks)
+    rows = [[check["status"], check["name"], check["detail"]] for check in checks]
+    show(as_json, {"ok": ok, "checks": checks}, table(rows))
+    raise typer.Exit(0 if ok else 1)
+
+
+def _run(name: str, check: Callable[[Home], Finding], home: Home) -> dict[str, str]:
+    try:
+        status, detail = check(home)
+    except (HolonError, CommandError, OSError) as error:
+        status, detail = "fail", str(error)
+    return {"name": name, "status": status, "detail": detail}
+
+
+def _home(home: Home) -> Finding:
+    nearest = next(path for path in (home.path, *home.path.parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        return "fail", f"{nearest} is not a folder that you can write to. Set HOLON_HOME to one."
+    if nearest == home.path and nearest.stat().st_mode & 0o077:
+        return "warn", f"Others may look into it. Run `chmod 700 {home.path}`."
+    if (free := shutil.disk_usage(nearest).free) < 2**30:
+        return "warn", f"{home.path} has only {free // 2**20} MB free."
+    return "ok", str(home.path)
+
+
+def _git(_: Home) -> Finding:
+    if path := shutil.which("git"):
+        return "ok", path
+    return "warn", "It is not on PATH, so agents cannot work with repositories."
+
+
+def _server(home: Home) -> Finding:
+    if os.environ.get("HOLON_BUS_URL"):
+        return "ok", "Not needed: HOLON_BUS_URL names a server."
+    remarks: list[str] = []
+    path = look_for_server(load_settings(home).bus.server_binary, remarks.append)
+    if path is None:
+        return "warn", " ".join([*remarks, "None is here yet. `holon daemon start` obtains one."])
+    version = ".".join(map(str, server_version(path) or ()))
+    return "ok", " ".join([f"{version} at {path}", *remarks])
+
+
+def _daemon(home: Home) -> Finding:
+    status = control.status(home)
+    if not status.running:
+        return "warn", "It is not running. Start it with `holon daemon start`."
+    alive = {process.role for process in status.processes}
+    if down := [role for role in ROLES if role not in alive]:
+        return "fail", f"Down: {', '.join(down)}. See `holon daemon logs`."
+    Api().get("/healthz")
+    if problem := Api().get("/api/handshake")["runtime"]["config_error"]:
+        return "warn", f"It keeps the last good settings. {problem}"
+    return "ok", f"Running at {status.url}"
+
+
+CHECKS = {"home": _home, "git": _git, "nats-server": _server, "daemon": _daemon}

@@ -1,0 +1,158 @@
+"""A run's progress on a terminal: the model's words, its tool calls and their output."""
+
+import contextlib
+import json
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import TextIO
+
+from holon_gateways.cli.api import Json
+from holon_gateways.cli.output import cut, one_line, safe
+
+_OUTPUT_LINES = 10
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_DIM, _BOLD, _RED = "2", "1", "31"
+# The argument that says most about a call, by preference.
+_TELLING = ("cmd", "path", "objective", "reason", "summary", "query", "url", "task_id")
+
+
+class Progress:
+    """With no terminal it shows nothing. Other work of the same agent is left out."""
+
+    def __init__(self, terminal: TextIO | None) -> None:
+        self._terminal, self.is_shown = terminal, terminal is not None
+        self._plain = os.environ.get("TERM") == "dumb"
+        self._run_id = ""
+        self._threads: set[str] = set()
+        self._calls: dict[str, Json] = {}
+        self._tasks: set[str] = set()
+        self._output_lines = Counter[str]()
+        self._streamed = self._last_reply = ""
+        self._mid_line = self._spinning = False
+        self._since = time.monotonic()
+        self.doing = "queued"
+
+    @contextlib.contextmanager
+    def of(self, run_id: str) -> Iterator[None]:
+        self._run_id = run_id
+        try:
+            yield
+        finally:
+            self._end_line()
+
+    def ended_with(self, text: str) -> bool:
+        """Whether this is the reply that was shown last, so that it need not be printed again."""
+        return self.is_shown and text.strip() == self._last_reply.strip()
+
+    def tick(self) -> None:
+        if self._terminal and not (self._mid_line or self._plain):
+            waited = time.monotonic() - self._since
+            spinner = _SPINNER[int(waited * 10) % len(_SPINNER)]
+            self._write(self._fit(f"{spinner} {self.doing} ({waited:.0f}s)"), _DIM)
+            self._mid_line, self._spinning = False, True
+
+    def show(self, event: Json) -> None:
+        if not self.is_shown:
+            return
+        if event["type"] == "live":
+            self._live(event)
+            return
+        payload = event["payload"]
+        if self._run_id in _runs_named(payload):
+            self._threads.add(payload["thread"])
+        if payload.get("thread") in self._threads:
+            self._step(event["type"], payload)
+
+    def _live(self, live: Json) -> None:
+        if live["kind"] == "output" and live["task_id"] in self._tasks:
+            self._output(live["task_id"], live["text"])
+        elif live["kind"] == "text" and live["thread"] in self._threads:
+            self._streamed += live["text"]
+            self._write(live["text"])
+        elif live["kind"] == "discard" and live["thread"] in self._threads and self._streamed:
+            self._streamed = ""
+            self._line("(that reply broke off; asking again)", _DIM)
+
+    def _step(self, kind: str, payload: Json) -> None:
+        match kind:
+            case "turn_started":
+                self._now("thinking")
+            case "replied":
+                self._reply(payload["reply"])
+            case "call_started":
+                self._tasks.add(payload["job_id"])
+                self._announce(payload["call_id"])
+                self._now(f"running {payload['name']}")
+            case "call_finished":
+                self._announce(payload["result"]["call_id"])
+                if not payload["result"]["ok"]:
+                    self._line(f"  {one_line(payload['result']['text'])}", _RED)
+                self._now("thinking")
+            case "waiting":
+                self._now(f"waiting: {payload['wait']['reason']}")
+
+    def _reply(self, reply: Json) -> None:
+        # Live text is not stored, so some or all of it may have been missed.
+        if not reply["text"].startswith(self._streamed):
+            self._end_line()
+        self._write(reply["text"].removeprefix(self._streamed))
+        self._end_line()
+        self._streamed, self._last_reply = "", reply["text"]
+        self._calls = {call["id"]: call for call in reply["calls"]}
+
+    def _announce(self, call_id: str) -> None:
+        if call := self._calls.pop(call_id, None):
+            self._line(one_line(f"• {call['name']} {_gist(call['arguments'])}"), _BOLD)
+
+    def _output(self, task_id: str, text: str) -> None:
+        for row in safe(text).splitlines():
+            self._output_lines[task_id] += 1
+            if self._output_lines[task_id] > _OUTPUT_LINES:
+                self._tasks.discard(task_id)
+                self._line(f"  … the rest: holon task output {task_id}", _DIM)
+                break
+            self._line(f"  {row.expandtabs()}", _DIM)
+
+    def _now(self, doing: str) -> None:
+        self.doing, self._since = one_line(doing), time.monotonic()
+
+    def _line(self, text: str, style: str) -> None:
+        self._end_line()
+        self._write(self._fit(text), style)
+        self._end_line()
+
+    def _end_line(self) -> None:
+        self._write("\n" if self._mid_line else "")
+
+    def _fit(self, text: str) -> str:
+        columns = os.get_terminal_size(self._terminal.fileno()).columns if self._terminal else 0
+        return cut(text, (columns or 80) - 1)
+
+    def _write(self, text: str, style: str = "") -> None:
+        if self._terminal is None:
+            return
+        if text := safe(text):
+            self._mid_line = not text.endswith("\n")
+        if style and not (self._plain or os.environ.get("NO_COLOR")):
+            text = f"\x1b[{style}m{text}\x1b[0m"
+        self._terminal.write(("\r\x1b[K" if self._spinning else "") + text)
+        self._terminal.flush()
+        self._spinning = False
+
+
+def _runs_named(payload: Json) -> list[str]:
+    """The runs that an event makes its thread serve."""
+    start = payload.get("start") or payload
+    named = [payload.get("message"), start.get("run")]
+    named += [instruction["ref"] for instruction in start.get("instructions", ())]
+    return [record["id"] for record in named if record]
+
+
+def _gist(arguments: str) -> str:
+    try:
+        values = json.loads(arguments)
+        return next((str(values[name]) for name in _TELLING if name in values), "")
+    except (ValueError, TypeError, RecursionError):
+        return arguments

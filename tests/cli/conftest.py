@@ -1,0 +1,122 @@
+import contextlib
+import json
+import os
+import pty
+import select
+import shlex
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+
+import pytest
+from typer.testing import CliRunner
+
+from holon_gateways.cli.main import app
+
+HOLON = [sys.executable, "-m", "holon_gateways.cli"]
+
+
+class Shell:
+    """Runs commands in this process, which saves starting an interpreter for each."""
+
+    def __init__(self, system):
+        self._system = system
+
+    def result(self, line, *more, stdin=None):
+        arguments = [*shlex.split(line), *map(str, more)]
+        return CliRunner().invoke(
+            app, arguments, input=stdin, env=self._system.env, catch_exceptions=False
+        )
+
+    def __call__(self, line, *more, stdin=None):
+        result = self.result(line, *more, stdin=stdin)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    def json(self, line, *more, stdin=None):
+        return json.loads(self(line, *more, "--json", stdin=stdin))
+
+    def route(self, path):
+        headers = {"Authorization": f"Bearer {self._system.token}"}
+        request = urllib.request.Request(self._system.url + path, headers=headers)
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+            return json.load(reply)
+
+
+@pytest.fixture
+def sh(shared, monkeypatch):
+    monkeypatch.chdir(shared.work)
+    monkeypatch.delenv("HOLON_MODEL", raising=False)
+    return Shell(shared)
+
+
+class Terminal:
+    """A real `holon` process on a pseudo-terminal."""
+
+    def __init__(self, system, *args):
+        self._master, slave = pty.openpty()
+        self.process = subprocess.Popen(
+            [*HOLON, *args],
+            env=system.env | {"TERM": "xterm"},
+            cwd=system.work,
+            stdin=slave,
+            stdout=slave,
+            stderr=slave,
+            start_new_session=True,
+        )
+        os.close(slave)
+        self.screen = b""
+
+    def wait_for(self, text):
+        deadline = time.monotonic() + 60
+        while text.encode() not in self.screen:
+            assert self._read() and time.monotonic() < deadline, f"no {text!r} in {self.screen}"
+
+    def reply(self, question, answer):
+        self.wait_for(question)
+        os.write(self._master, f"{answer}\n".encode())
+
+    def finish(self):
+        while self._read():
+            pass
+        return self.process.wait()
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        os.close(self._master)
+
+    def _read(self):
+        """False once the process has let go of the terminal."""
+        if not select.select([self._master], [], [], 1)[0]:
+            return True
+        with contextlib.suppress(OSError):
+            self.screen += (data := os.read(self._master, 65_536))
+            return bool(data)
+        return False
+
+
+@pytest.fixture
+def terminal():
+    with contextlib.ExitStack() as stack:
+        yield lambda *args: stack.enter_context(contextlib.closing(Terminal(*args)))
+
+
+@pytest.fixture
+def spawn():
+    """Starts a real `holon` process with pipes, and ends it with the test."""
+    with contextlib.ExitStack() as stack:
+        # Tests that run as a background job ignore SIGINT, and a child would inherit that.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        stack.callback(signal.signal, signal.SIGINT, before)
+
+        def start(system, *args):
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+            process = subprocess.Popen([*HOLON, *args], env=system.env, cwd=system.work, **pipes)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield start
