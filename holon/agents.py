@@ -35,6 +35,8 @@ class Parent(Record):
 
     agent_id: str
     task_id: str
+    work_item_id: str
+    """The child's own item, whose report is that task's result."""
 
 
 class Agent(Record):

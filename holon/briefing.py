@@ -1,39 +1,64 @@
 """The briefing that opens a turn: how the work stands, from the records alone."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 
+from holon.conversation import read_on
 from holon.envelopes import envelope
+from holon.memory import message_ref
 from holon.messages import OPERATOR, RUNTIME
 from holon.rules import tasks
 from holon.state import State, Thread
-from holon.text import clip, headline
+from holon.text import clip, fair_shares, headline, size
 from holon.views import activity
+from holon.window import Window
 from holon.work import GENERAL, Wait, WorkItem, item_id
 
 LISTED = 40
+_MORE = "GetWorkItem and the List tools show more"
+_ENVELOPE = 100
+_LEAST_INSTRUCTION = 400
 _MARKS = {"pending": " ", "in_progress": "~", "completed": "x"}
 
 
 def briefing(
-    state: State, thread_id: str, now: datetime, visible: Collection[str], budget: int
+    state: State, thread_id: str, now: datetime, window: Window, problems: Sequence[str] = ()
 ) -> str:
-    """`visible` names the messages that the request already holds word for word."""
-    thread = state.threads[thread_id]
+    thread, budget = state.threads[thread_id], window.briefing
+    work = _general(state, budget) if thread_id == GENERAL else _item(state, thread, budget)
+    around = [*_surroundings(state, thread), *(f"Note: {headline(p, 300)}" for p in problems)]
+    parts = ["\n".join(work), "\n".join(around)]
+    shares = fair_shares([size(part) for part in parts], budget)
     lines = [
         f"Time: {now:%Y-%m-%dT%H:%M:%SZ}",
         f"Working directory: {state.root(thread_id) or 'your AgentHome'}",
-        *(_general(state) if thread_id == GENERAL else _item(state, thread, budget)),
-        *_surroundings(state, thread),
+        *(clip(part, share, _MORE) for part, share in zip(parts, shares, strict=True) if part),
     ]
+    return envelope(RUNTIME, "\n".join(lines))
+
+
+def instructions(thread: Thread, visible: Collection[str], budget: int) -> str:
+    """The operator's words that the request does not hold already. The longest are cut first."""
     earlier = [i for i in thread.instructions if i.ref.id not in visible]
-    if earlier:
-        lines.append(
-            "The operator's earlier words on this work follow. They still bind you, "
-            "but do not redo what is done or belongs to another WorkItem."
-        )
-    parts = [envelope(RUNTIME, "\n".join(lines))]
-    return "\n".join(parts + [envelope(OPERATOR, i.text, earlier="true") for i in earlier])
+    if not earlier:
+        return ""
+    heading = (
+        "The operator's earlier words on this work follow. They still bind you, "
+        "but do not redo what is done or belongs to another WorkItem."
+    )
+    parts = [envelope(RUNTIME, heading)]
+    fitting = max(budget // _LEAST_INSTRUCTION, 2)
+    if sum(size(i.text) + _ENVELOPE for i in earlier) > budget and len(earlier) > fitting:
+        gap = len(earlier) - fitting
+        parts = [envelope(RUNTIME, f"{heading} {gap} are left out: MemorySearch finds them.")]
+        del earlier[fitting // 2 : fitting // 2 + gap]
+    shares = fair_shares([size(i.text) for i in earlier], budget - _ENVELOPE * len(earlier))
+    for one, share in zip(earlier, shares, strict=True):
+        how = read_on(message_ref(one.ref.address, one.ref.id))
+        # One that the thread keeps only in part is cut again, so that it names the whole.
+        limit = share if size(one.text) >= one.ref.size else min(share, size(one.text) - 200)
+        parts.append(envelope(OPERATOR, clip(one.text, limit, how), earlier="true"))
+    return "\n".join(parts)
 
 
 def describe_item(item: WorkItem, budget: int = 20_000) -> Iterator[str]:
@@ -56,22 +81,31 @@ def describe_wait(wait: Wait) -> str:
 
 def _item(state: State, thread: Thread, budget: int) -> Iterator[str]:
     yield f"This turn is for WorkItem {thread.id}."
-    yield from describe_item(state.items[thread.id], budget)
+    if state.agent and (parent := state.agent.parent) and parent.work_item_id == thread.id:
+        yield (
+            f"You are a child of the agent {parent.agent_id}, which delegated this part of its "
+            "operator's work. It reads only your CompleteWorkItem report and your SendMessages."
+        )
+    yield from describe_item(state.items[thread.id], budget // 2)
     if thread.follows:
         yield f"It follows: {', '.join(follow.resource for follow in thread.follows)}"
     if others := len(state.items) - 1:
         yield f"You have {others} other open WorkItems, which get their own turns."
+    for closed in state.closed[-3:]:
+        yield f"Already {closed.state}: {closed.id} {closed.objective}"
 
 
-def _general(state: State) -> Iterator[str]:
+def _general(state: State, budget: int) -> Iterator[str]:
     yield "This turn is for the general conversation, not for a WorkItem."
     items = sorted(state.items.values(), key=lambda item: item.updated_at)
     if items:
         yield f"Open WorkItems ({len(items)}):"
+    width = max(budget * 2 // 3 // len(items[-LISTED:] or [0]), 80)
     for item in items[-LISTED:]:
         thread = state.threads[item.id]
         wait = f" for {describe_wait(thread.wait)}" if thread.wait else ""
-        yield f"- {item.id} {headline(item.objective)}: {activity(state, thread)}{wait}"
+        objective = headline(item.objective, min(width // 3, 120))
+        yield headline(f"- {item.id} {objective}: {activity(state, thread)}{wait}", width)
     if state.closed:
         yield "Lately closed:"
     yield from (f"- {c.id} {c.objective}: {c.state}. {c.summary}" for c in state.closed)

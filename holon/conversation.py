@@ -1,12 +1,19 @@
-"""A thread's conversation, rebuilt from the commits that hold it."""
+"""A thread's conversation, rebuilt from the commits that hold it.
 
-from collections.abc import Iterable, Mapping
+How a round is shown depends on that round and the window alone, so each request of a turn begins
+with the whole of the one before, and providers' caches hit.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from holon import events as ev
 from holon.envelopes import defuse, envelope
-from holon.exchange import CallResult, Entry, Reply, Told
-from holon.messages import Message
+from holon.exchange import CallResult, Entry, Image, Told
+from holon.memory import message_ref, result_ref
+from holon.messages import Attachment, Message
+from holon.text import clip, fair_shares, size
+from holon.window import IMAGE_BYTES, Window
 
 Commits = Mapping[int, ev.Commit]
 """By address."""
@@ -37,28 +44,59 @@ def find_message(shown: ev.Shown, commits: Commits) -> Message:
     return next(event.message for event in admitted if event.message.id == shown.id)
 
 
-def told(briefing: str, messages: Iterable[Message]) -> list[Told]:
-    parts = [briefing] if briefing else []
-    parts += [envelope(m.origin, m.text, at=f"{m.created_at:%FT%TZ}") for m in messages]
-    return [Told(text="\n".join(parts))] if parts else []
+def pictures(past: Iterable[Round], messages: Iterable[Message]) -> Iterator[Attachment]:
+    yield from (a.picture for message in messages for a in message.attachments if a.picture)
+    yield from (a for round_ in past for r in round_.results.values() for a in r.attachments)
 
 
-def entries(past: Iterable[Round], commits: Commits, opened: int | None) -> list[Entry]:
-    """Only the current turn, `opened` at that address, keeps its briefing: older ones are stale."""
-    found: list[Entry] = []
-    for round_ in past:
-        replied = round_.replied
-        briefing = ""
+def read_on(ref: str) -> str:
+    return f'MemoryGet(source_ref="{ref}") has all of it'
+
+
+@dataclass(frozen=True)
+class Conversation:
+    commits: Commits
+    window: Window
+    agent_home: str
+    images: Mapping[str, bytes] = field(default_factory=dict)
+    """By blob. Empty for a model that cannot see."""
+
+    def told(self, briefing: str, shown: Sequence[ev.Shown]) -> list[Entry]:
+        messages = [find_message(one, self.commits) for one in shown]
+        parts = [briefing] if briefing else []
+        shares = fair_shares([size(message.text) for message in messages], self.window.messages)
+        for one, message, share in zip(shown, messages, shares, strict=True):
+            text = clip(message.text, max(share, 400), read_on(message_ref(one.address, one.id)))
+            text += "".join(
+                f"\n[Attached: {self.agent_home}/{a.path} ({a.media_type}, {a.size} bytes)]"
+                for a in message.attachments
+            )
+            parts.append(envelope(message.origin, text, at=f"{message.created_at:%FT%TZ}"))
+        images = self._images(pictures((), messages))
+        return [Told(text="\n".join(parts), images=images)] if parts else []
+
+    def round(self, round_: Round, opened: int | None = None) -> list[Entry]:
+        """Only the turn `opened` at that address keeps its briefing: older ones are stale."""
+        replied, briefing = round_.replied, ""
         if replied.opening:
             stale = "" if replied.shown else "(A new turn began.)"
             briefing = replied.opening.briefing if round_.address == opened else stale
-        found += told(briefing, (find_message(shown, commits) for shown in replied.shown))
-        found += _answered(replied.reply, round_.results)
-    return found
+        entries = self.told(briefing, replied.shown)
+        if not replied.reply.calls and not replied.reply.text.strip():
+            return entries
+        entries += [replied.reply, *self._results(round_)]
+        if images := self._images(pictures([round_], ())):
+            entries.append(Told(text="(The images of those results.)", images=images))
+        return entries
 
+    def _results(self, round_: Round) -> Iterator[CallResult]:
+        results = [round_.results[call.id] for call in round_.replied.reply.calls]
+        shares = fair_shares([size(result.text) for result in results], self.window.results)
+        for result, share in zip(results, shares, strict=True):
+            how = read_on(result_ref(round_.address, result.call_id))
+            yield result.but(text=defuse(clip(result.text, max(share, 400), how)))
 
-def _answered(reply: Reply, results: Mapping[str, CallResult]) -> list[Entry]:
-    if not reply.calls and not reply.text.strip():
-        return []
-    ordered = (results[call.id] for call in reply.calls)
-    return [reply, *(result.but(text=defuse(result.text)) for result in ordered)]
+    def _images(self, attached: Iterable[Attachment]) -> tuple[Image, ...]:
+        known = (a for a in attached if a.blob in self.images)
+        images = tuple(Image(media_type=a.media_type, data=self.images[a.blob]) for a in known)
+        return images[: max(1, self.window.messages // IMAGE_BYTES)]

@@ -7,12 +7,12 @@ from pydantic import Field
 
 from holon.agents import Agent
 from holon.effects import Effect
-from holon.exchange import CallResult, Reply
+from holon.exchange import CallResult, Reply, Usage
 from holon.lookups import Lookup
 from holon.messages import Lane, Message, Origin, RunOptions
 from holon.records import Code, Record
-from holon.state import Claim, Follow, Instruction, Parked, Ready, Thread
-from holon.work import Ask, Brief, Task, Timer, Wait, WorkItem
+from holon.state import Ceiling, Claim, Follow, Instruction, Parked, Ready, Thread
+from holon.work import Ask, Brief, Day, Task, Timer, Wait, WorkItem
 
 TurnOutcome = Literal["replied", "waiting", "closed", "gave_way", "aborted", "failed"]
 
@@ -74,6 +74,8 @@ class MessagesQuieted(ThreadEvent):
 
     type: Literal["messages_quieted"] = "messages_quieted"
     message_ids: tuple[str, ...]
+    rests: bool = False
+    """The thread also gives up its wait, or its place in the queue."""
 
 
 class RunChanged(ThreadEvent):
@@ -138,6 +140,9 @@ class Opening(Record):
     system: str
     """The name of the blob that holds the system prompt."""
     briefing: str
+    agent_home: str = ""
+    mcp_tools: str | None = None
+    """The name of the blob that lists them."""
 
 
 class Shown(Record):
@@ -152,6 +157,33 @@ class Replied(ThreadEvent):
     shown: tuple[Shown, ...] = ()
     """The messages that the request ended with."""
     reply: Reply
+
+
+class Compacted(ThreadEvent):
+    """The thread's rounds before `keep_from`, or all of them, give way to these notes."""
+
+    type: Literal["compacted"] = "compacted"
+    keep_from: int | None
+    notes: str = ""
+    said: tuple[str, ...] = ()
+    """The operator's latest messages among those rounds, word for word."""
+
+
+class CeilingSet(Record):
+    type: Literal["ceiling_set"] = "ceiling_set"
+    ceiling: Ceiling | None
+
+
+class Spent(ThreadEvent):
+    type: Literal["spent"] = "spent"
+    date: str
+    model: str
+    usage: Usage
+
+
+class DayEnded(Record):
+    type: Literal["day_ended"] = "day_ended"
+    day: Day
 
 
 class CallStarted(ThreadEvent):
@@ -173,6 +205,7 @@ class TurnEnded(ThreadEvent):
     type: Literal["turn_ended"] = "turn_ended"
     turn_id: str
     outcome: TurnOutcome
+    usage: Usage = Usage()
 
 
 class TaskChanged(Record):
@@ -227,6 +260,10 @@ AnyEvent = (
     | TurnStarted
     | TurnFocused
     | Replied
+    | Compacted
+    | CeilingSet
+    | Spent
+    | DayEnded
     | CallStarted
     | CallFinished
     | TurnEnded

@@ -4,10 +4,10 @@ from typing import Any, TypeVar
 
 from holon import events as ev
 from holon.exchange import Usage
-from holon.messages import RunOptions
+from holon.messages import Message, RunOptions
 from holon.state import Closed, Instruction, OpenCall, State, Thread, Turn, Unread
 from holon.text import clip, headline, size
-from holon.work import GENERAL
+from holon.work import GENERAL, Day
 
 SEEN_IDS = 512
 MAX_UNREAD = 1000
@@ -15,6 +15,7 @@ MAX_EVIDENCE = 200
 RECENTLY_CLOSED = 10
 INSTRUCTION_BYTES = 16_000
 MAX_INSTRUCTIONS = 100
+MAX_PEERS = 50
 
 T = TypeVar("T")
 
@@ -37,6 +38,7 @@ def apply(state: State, event: ev.AnyEvent) -> None:
         case ev.AgentCreated(agent=agent):
             state.agent, state.threads = agent, {GENERAL: Thread(id=GENERAL)}
             state.tasks, state.closed, state.usage, state.last_brief = {}, (), Usage(), 0
+            state.ceiling = None
         case ev.AgentChanged(agent=agent):
             state.agent = agent
         case ev.WorkOpened(item=item, start=start):
@@ -60,6 +62,10 @@ def apply(state: State, event: ev.AnyEvent) -> None:
             _keep(state.asks, ask.id, ask, ask.status == "open")
         case ev.ParkingChanged(parked=parked):
             state.parked = parked
+        case ev.CeilingSet(ceiling=ceiling):
+            state.ceiling = ceiling
+        case ev.Spent():
+            _spend(state, event)
         case ev.TakenOver():
             state.crashes = event.crashes
             _change(state, event.thread, suspect=event.suspect)
@@ -68,7 +74,12 @@ def apply(state: State, event: ev.AnyEvent) -> None:
             state.turn = Turn(id=event.turn_id, home=thread, thread=thread, started=state.seq)
             _change(state, event.thread, ready=None, wait=None)
         case (
-            ev.TurnFocused() | ev.Replied() | ev.CallStarted() | ev.CallFinished() | ev.TurnEnded()
+            ev.TurnFocused()
+            | ev.Replied()
+            | ev.Compacted()
+            | ev.CallStarted()
+            | ev.CallFinished()
+            | ev.TurnEnded()
         ):
             assert state.turn is not None
             _apply_to_turn(state, state.turn, event)
@@ -89,6 +100,7 @@ def _thread_after(state: State, thread: Thread, event: ev.ThreadEvent) -> Thread
                 instructions=tuple(i for i in thread.instructions if i.ref.id != aside),
             )
         case ev.MessagesQuieted(message_ids=ids):
+            thread = thread.but(ready=None, wait=None) if event.rests else thread
             return thread.but(
                 unread=tuple(u.but(wakes=False) if u.id in ids else u for u in thread.unread)
             )
@@ -130,11 +142,21 @@ def _admit(thread: Thread, event: ev.MessageAdmitted, address: int) -> Thread:
     if message.origin.kind == "event" and len(unread) > MAX_UNREAD:
         oldest = next(u for u in unread if u.origin == "event")
         unread, missed = tuple(u for u in unread if u is not oldest), missed + 1
-    thread = thread.but(unread=unread, missed=missed)
+    thread = _count_hops(thread.but(unread=unread, missed=missed), message)
     if not message.from_operator:
         return thread
     instruction = Instruction(text=clip(message.text, INSTRUCTION_BYTES), ref=ref)
     return _instruct(thread, (instruction,), event.run)
+
+
+def _count_hops(thread: Thread, message: Message) -> Thread:
+    origin = message.origin
+    if origin.kind in ("runtime", "task"):
+        return thread
+    if origin.kind != "agent":
+        return thread.but(hops=message.hops)
+    others = [peer for peer in thread.peers.items() if peer[0] != origin.name][-MAX_PEERS:]
+    return thread.but(hops=message.hops, peers=dict([*others, (origin.name, message.reply_to)]))
 
 
 def _instruct(thread: Thread, new: tuple[Instruction, ...], run: RunOptions | None) -> Thread:
@@ -153,6 +175,11 @@ def _apply_to_turn(state: State, turn: Turn, event: ev.ThreadEvent) -> None:
             _change(state, event.thread, ready=None, history=turn.addresses)
         case ev.Replied():
             _reply(state, _file(state, turn), event)
+        case ev.Compacted(keep_from=start):
+            history = state.threads[event.thread].history
+            kept = tuple(address for address in history if start is not None and address >= start)
+            _change(state, event.thread, history=kept, summary=state.seq)
+            state.turn, state.crashes = turn.but(opened=None), 0
         case ev.CallStarted():
             calls = tuple(
                 c.but(job_id=event.job_id, lookup=event.lookup) if c.call.id == event.call_id else c
@@ -201,9 +228,18 @@ def _reply(state: State, turn: Turn, event: ev.Replied) -> None:
         used_tools=turn.used_tools or bool(reply.calls),
         answers_operator=turn.answers_operator or any(u.operator for u in shown),
     )
-    state.crashes, state.usage = 0, state.usage + reply.usage
-    if item := state.items.get(thread.id):
-        state.items[item.id] = item.but(usage=item.usage + reply.usage)
+    state.crashes = 0
+
+
+def _spend(state: State, spent: ev.Spent) -> None:
+    assert state.turn is not None
+    state.usage += spent.usage
+    state.turn = state.turn.but(usage=state.turn.usage + spent.usage)
+    if item := state.items.get(spent.thread):
+        state.items[item.id] = item.but(usage=item.usage + spent.usage)
+    models = state.today.models if state.today and state.today.date == spent.date else {}
+    models = models | {spent.model: models.get(spent.model, Usage()) + spent.usage}
+    state.today = Day(agent_id=state.agent_id, date=spent.date, models=models)
 
 
 def _file(state: State, turn: Turn) -> Turn:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from holon.agents import DEFAULT_HOST
+from holon.agents import DEFAULT_HOST, Agent
 from holon.jobs import Outcome, RunCommand
 from holon.mcp import McpServer
 from holon.messages import Attachment, Origin, Priority, RunOptions
@@ -14,6 +14,7 @@ from holon.settings import Effort, ModelName
 from holon.work import PlanStatus, Todo
 
 TEN_YEARS_MS = 10 * 366 * 86_400_000
+PLAN_CHARS = 200_000
 
 
 def _not_blank(text: str) -> str:
@@ -23,7 +24,7 @@ def _not_blank(text: str) -> str:
 
 
 Line = Annotated[str, Field(max_length=20_000), AfterValidator(_not_blank)]
-Plan = Annotated[str, Field(max_length=200_000)]
+Plan = Annotated[str, Field(max_length=PLAN_CHARS)]
 Todos = Annotated[tuple[Todo, ...], Field(max_length=200)]
 Milliseconds = Annotated[int, Field(ge=0, le=TEN_YEARS_MS)]
 
@@ -60,6 +61,24 @@ class Say(Record):
     priority: Priority = "normal"
     attachments: tuple[Attachment, ...] = ()
     run: RunOptions | None = None
+    hops: int = 0
+    reply_to: str | None = None
+
+
+class Spawn(Record):
+    """An agent makes another. `worktree` is the outcome of the job that made one for it."""
+
+    kind: Literal["spawn"] = "spawn"
+    job_id: str
+    agent: Agent
+    message: Say
+    worktree: Outcome | None = None
+
+
+class CallOff(Record):
+    """A parent stops its private child."""
+
+    kind: Literal["call_off"] = "call_off"
 
 
 class Signal(Record):
@@ -196,6 +215,8 @@ class DismissAsk(Command):
 
 Body = (
     Say
+    | Spawn
+    | CallOff
     | Signal
     | JobDone
     | Tick

@@ -1,5 +1,6 @@
 """Messages: what a model is told, with where it came from and how much that counts."""
 
+import re
 from datetime import datetime
 from typing import Literal
 
@@ -14,7 +15,9 @@ PRIORITIES: tuple[Priority, ...] = ("interject", "next", "normal", "background")
 Authority = Literal[
     "operator_instruction", "runtime_instruction", "integration_signal", "external_evidence"
 ]
-OriginKind = Literal["operator", "runtime", "task", "timer", "agent", "integration", "event"]
+OriginKind = Literal[
+    "operator", "runtime", "task", "timer", "agent", "integration", "event", "summary"
+]
 
 _WAYS_IN: dict[OriginKind, tuple[Lane, Authority]] = {
     "operator": ("operator", "operator_instruction"),
@@ -24,6 +27,7 @@ _WAYS_IN: dict[OriginKind, tuple[Lane, Authority]] = {
     "agent": ("tasks", "integration_signal"),
     "integration": ("events", "integration_signal"),
     "event": ("events", "external_evidence"),
+    "summary": ("events", "external_evidence"),
 }
 
 
@@ -51,6 +55,14 @@ class Attachment(Record):
     media_type: str
     size: int
     blob: str
+    picture: "Attachment | None" = None
+    """For an image, a version that every provider takes."""
+
+    @property
+    def path(self) -> str:
+        """Where in the AgentHome it is saved."""
+        name = re.sub(r"[^\w.-]+", "_", self.name).lstrip(".")[-60:]
+        return f"attachments/{self.blob[:12]}/{name or 'file'}"
 
 
 class RunOptions(Record):
@@ -69,6 +81,10 @@ class Message(Record):
     text: str
     priority: Priority = "normal"
     attachments: tuple[Attachment, ...] = ()
+    hops: int = 0
+    """How many agents' messages led to this one since the last word from outside."""
+    reply_to: str | None = None
+    """The WorkItem of the agent that sent it."""
 
     @property
     def from_operator(self) -> bool:

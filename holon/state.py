@@ -14,7 +14,7 @@ from holon.exchange import Call, Usage
 from holon.lookups import Lookup
 from holon.messages import Lane, OriginKind, Priority, RunOptions
 from holon.records import Record
-from holon.work import GENERAL, Ask, Task, Timer, Wait, WorkItem, WorkState
+from holon.work import GENERAL, Ask, Day, Task, Timer, Wait, WorkItem, WorkState
 
 
 class Unread(Record):
@@ -67,7 +67,13 @@ class Thread(Record):
     """Outside events that are in the journal but were too many to keep in `unread`."""
     history: tuple[int, ...] = ()
     """The addresses of the commits that hold its conversation."""
+    summary: int | None = None
+    """The address of the commit that sums up what came before those."""
     instructions: tuple[Instruction, ...] = ()
+    hops: int = 0
+    """Those of the latest message from an agent, unless a word from outside has come since."""
+    peers: dict[str, str | None] = {}
+    """For each agent that wrote lately, the WorkItem that an answer goes to."""
     task_ids: tuple[str, ...] = ()
     changed_files: tuple[str, ...] = ()
     rounds: int = 0
@@ -108,6 +114,7 @@ class Turn(Record):
     """The text of the reply that made those calls."""
     used_tools: bool = False
     answers_operator: bool = False
+    usage: Usage = Usage()
     over: bool = False
     """A call ended it; it closes when the reply's other calls are done."""
 
@@ -121,6 +128,13 @@ class Parked(Record):
     looks: int = 0
     until: datetime | None
     """When it looks again. None while it is looking."""
+
+
+class Ceiling(Record):
+    """The size in bytes of a request that a model refused as too long, though it seemed to fit."""
+
+    model: str
+    refused: int
 
 
 class Closed(Record):
@@ -164,6 +178,9 @@ class State(BaseModel):
     crashes: int = 0
     """Takeovers since the last progress."""
     usage: Usage = Usage()
+    today: Day | None = None
+    """The latest day with a model call."""
+    ceiling: Ceiling | None = None
 
     def fork(self) -> "State":
         return self.model_copy(
@@ -179,6 +196,11 @@ class State(BaseModel):
 
     def in_turn(self, thread: str) -> bool:
         return self.turn is not None and self.turn.thread == thread
+
+    def remembering(self) -> Thread:
+        """The thread whose history the running turn's model sees."""
+        assert self.turn is not None
+        return self.threads.get(self.turn.home) or self.threads[self.turn.thread]
 
     def root(self, thread: str) -> str | None:
         """Where the thread's work happens. None is the AgentHome."""

@@ -1,5 +1,7 @@
 """Bounding text that goes into a prompt or a record."""
 
+from collections.abc import Sequence
+
 
 def size(text: str) -> int:
     return len(text.encode(errors="replace"))
@@ -14,6 +16,15 @@ def clip(text: str, limit: int, how: str = "") -> str:
     head, tail = data[: keep - keep // 4], data[len(data) - keep // 4 :]
     gap = f"\n[{len(data) - keep} bytes left out{'; ' + how if how else ''}]\n"
     return head.decode(errors="ignore") + gap + tail.decode(errors="ignore")
+
+
+def fair_shares(sizes: Sequence[int], budget: int) -> list[int]:
+    """How much of each fits, when what the small ones leave is split evenly among the large."""
+    shares = list(sizes)
+    for done, place in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
+        shares[place] = min(sizes[place], budget // (len(sizes) - done))
+        budget -= shares[place]
+    return shares
 
 
 def headline(text: str, limit: int = 120) -> str:

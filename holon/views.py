@@ -11,8 +11,9 @@ from holon.exchange import Usage
 from holon.records import Record
 from holon.rules.delivery import addressee
 from holon.rules.operator_inbox import OUT_OF_TURNS, STUCK
+from holon.settings import Effort
 from holon.state import State, Thread
-from holon.work import Ask, Task, Timer, Wait, WorkItem, item_id
+from holon.work import Ask, Day, Task, Timer, Wait, WorkItem, item_id
 
 Activity = Literal["running", "queued", "waiting", "needs_you", "done"]
 AgentStatus = Literal["running", "waiting", "needs_you", "parked", "idle", "stopped", "deleted"]
@@ -30,6 +31,10 @@ class Identity(Record):
     agent_id: str
     host: str
     temporary: bool
+    template: str | None = None
+    parent: str | None = None
+    """The agent whose private child it is."""
+    makers: tuple[str, ...] = ()
     created_at: datetime
 
 
@@ -42,7 +47,10 @@ class AgentView(Record):
     """The model in force, which the client fills in from the settings."""
     model_override: str | None
     waiting_reason: str | None
+    effort: Effort | None = None
     token_usage: Usage
+    today: Day | None = None
+    """The latest day on which it called a model."""
     current_work_item_id: str | None
     open_work_items: int
     message_goes_to: str | None
@@ -51,7 +59,7 @@ class AgentView(Record):
     active_workspace: str | None
 
 
-Shown = AgentView | WorkView | Task | Timer | Ask
+Shown = AgentView | WorkView | Task | Timer | Ask | Day
 
 
 def activity(state: State, thread: Thread) -> Activity:
@@ -91,6 +99,9 @@ def agent_view(state: State) -> AgentView:
             agent_id=agent.id,
             host=agent.host,
             temporary=agent.temporary,
+            template=agent.template,
+            parent=agent.parent.agent_id if agent.parent else None,
+            makers=agent.makers,
             created_at=agent.created_at,
         ),
         status=status,
@@ -98,7 +109,9 @@ def agent_view(state: State) -> AgentView:
         model=agent.model,
         model_override=agent.model,
         waiting_reason=state.parked.text if state.parked else None if state.turn else latest,
+        effort=agent.effort,
         token_usage=state.usage,
+        today=state.today,
         current_work_item_id=item_id(state.turn.thread) if state.turn else None,
         open_work_items=len(state.items),
         message_goes_to=item_id(addressee(state)),
@@ -128,6 +141,8 @@ def _changes(state: State, commit: ev.Commit) -> Iterator[tuple[str, Shown]]:
                 yield task.id, task
             case ev.TimerChanged(timer=timer):
                 yield timer.id, timer
+            case ev.DayEnded(day=day):
+                yield day.date, day
             case ev.AskChanged(ask=ask):
                 threads.add(event.thread)
                 yield ask.id, ask

@@ -73,7 +73,11 @@ class Task(Record):
     id: str
     agent_id: str
     work_item_id: str | None = None
-    kind: Literal["command"] = "command"
+    kind: Literal["command", "child"] = "command"
+    child: str | None = None
+    """The private agent that does it."""
+    report: str = ""
+    """That agent's report."""
     status: TaskStatus = "queued"
     summary: str
     cmd: str = ""
@@ -100,6 +104,8 @@ class Timer(Record):
     open_work_item: bool = False
     next_fire_at: datetime | None
     fire_count: int = 0
+    hops: int = 0
+    """Those of the work that set it, so that a timer does not restart their count."""
     created_at: datetime
 
 
@@ -120,6 +126,14 @@ class Ask(Record):
     @property
     def thread(self) -> str:
         return self.work_item_id or GENERAL
+
+
+class Day(Record):
+    """What an agent's model calls used on one local day."""
+
+    agent_id: str
+    date: str
+    models: dict[str, Usage] = {}
 
 
 class Brief(Record):

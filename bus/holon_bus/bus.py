@@ -15,7 +15,7 @@ from holon.jobs import Outcome, Read
 from holon.records import HolonError, Record
 from holon.settings import Settings
 from holon.views import AgentView, Shown, WorkView
-from holon.work import Ask, Task, Timer
+from holon.work import Ask, Day, Task, Timer
 from holon_bus import layout
 from holon_bus.buckets import Bucket
 from holon_bus.codec import Codec, R, Undecodable
@@ -61,6 +61,7 @@ class Bus:
         self.tasks = Bucket(connection, codec, "tasks", Task)
         self.timers = Bucket(connection, codec, "timers", Timer)
         self.asks = Bucket(connection, codec, "asks", Ask)
+        self.usage = Bucket(connection, codec, "usage", Day)
         self._settings = Bucket(connection, codec, "settings", Settings)
 
     @classmethod
@@ -82,6 +83,7 @@ class Bus:
             Task: self.tasks,
             Timer: self.timers,
             Ask: self.asks,
+            Day: self.usage,
         }
         return buckets[type(record)], f"{agent_id}.{record_id}"
 

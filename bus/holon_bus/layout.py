@@ -20,6 +20,8 @@ EVENTS = "HOLON_EVENTS"
 INDEX = "HOLON_INDEX"
 BLOBS = "blobs"
 TIMERS_SUBJECT = "holon.timers"
+PREVIEWS = "holon.previews"
+"""Where an agent worker is asked what it would send a model."""
 
 STREAMS: dict[str, dict[str, Any]] = {
     INBOX: {
@@ -46,6 +48,7 @@ BUCKETS: dict[str, float | None] = {
     "tasks": None,
     "timers": None,
     "asks": None,
+    "usage": None,
     "snapshots": None,
     "routes": None,
     "settings": None,

@@ -5,10 +5,11 @@ import hashlib
 from holon import inputs
 from holon.effects import DropRoute
 from holon.events import CommandAccepted, InputRefused
+from holon.images import SaveBlob
 from holon.jobs import Ending, Output
 from holon.messages import Lane, Message
 from holon.records import HolonError
-from holon.rules import calls, commands, deadlines, parking, tasks, turns
+from holon.rules import calls, commands, deadlines, lifecycle, parking, tasks, turns, workspaces
 from holon.rules.delivery import addressee, deliver, tell
 from holon.rules.operator_inbox import PARKED, ask, close_ask
 from holon.step import Step
@@ -47,6 +48,12 @@ def _take(step: Step, lane: Lane, given: inputs.Input) -> None:
     match body:
         case inputs.Say():
             _say(step, given, body)
+        case inputs.Spawn() | inputs.CallOff() if given.origin.kind != "agent":
+            raise HolonError("forbidden", f"Only an agent sends a {body.kind}.")
+        case inputs.Spawn():
+            lifecycle.spawn(step, given, body)
+        case inputs.CallOff():
+            lifecycle.call_off(step, given)
         case inputs.Signal():
             _signal(step, given, body)
         case inputs.JobDone():
@@ -69,6 +76,9 @@ def _say(step: Step, given: inputs.Input, say: inputs.Say) -> None:
     if not state.exists:
         raise HolonError("not_found", f"There is no agent {state.agent_id}.")
     thread = say.work_item_id or (addressee(state) if by_operator and not say.ask_id else GENERAL)
+    parent = step.agent.parent
+    if parent and thread == GENERAL and parent.work_item_id in state.items:
+        thread = parent.work_item_id
     if answered := state.asks.get(say.ask_id or "") if by_operator else None:
         thread = answered.thread
         close_ask(step, answered, answered_by=given.origin.name or "operator")
@@ -85,6 +95,10 @@ def _say(step: Step, given: inputs.Input, say: inputs.Say) -> None:
         priority="next" if say.priority == "interject" and not by_operator else say.priority,
         attachments=say.attachments,
     )
+    if given.origin.kind == "agent":
+        message = message.but(hops=say.hops, reply_to=say.reply_to)
+    for attached in say.attachments:
+        step.send_job(SaveBlob(blob=attached.blob, path=attached.path), answered=False)
     if message.priority == "interject":
         turns.interrupt(step, "The operator interjected.")
     run = say.run.but(id=given.id) if say.run and by_operator else None
@@ -107,6 +121,8 @@ def _job_done(step: Step, done: inputs.JobDone, events_seq: int) -> None:
     if task is None:
         if call:
             calls.conclude(step, call, done.outcome)
+        elif step.state.exists:
+            workspaces.on_job_done(step, done.job_id, done.outcome)
         return
     output = done.outcome.output or Output(ending=Ending(status="failed", detail=done.outcome.text))
     task = tasks.record_output(step, task, output)

@@ -1,16 +1,14 @@
 """Operators' commands."""
 
 from holon import inputs
-from holon.agents import MAIN, Agent
-from holon.effects import Forget
-from holon.events import AgentChanged, AgentCreated
-from holon.guidance import RetireHome
+from holon.agents import Agent
+from holon.events import AgentChanged
 from holon.jobs import SendInput
 from holon.messages import Message
 from holon.records import HolonError
-from holon.rules import parking, tasks, timers, turns, work_items, workspaces
+from holon.rules import lifecycle, parking, tasks, timers, turns, work_items, workspaces
 from holon.rules.delivery import deliver, tell, wake
-from holon.rules.operator_inbox import close_asks, dismiss
+from holon.rules.operator_inbox import dismiss
 from holon.state import Thread
 from holon.step import Step
 from holon.work import GENERAL
@@ -20,7 +18,8 @@ def obey(step: Step, given: inputs.Input) -> str:
     """Carry a command out, or raise HolonError. Returns the id of what it made or changed."""
     command = given.body
     if isinstance(command, inputs.CreateAgent):
-        return _create_agent(step, command)
+        fields = command.model_dump(exclude={"kind"})
+        lifecycle.create(step, Agent(id=step.state.agent_id, created_at=step.now, **fields))
     agent = step.agent
     match command:
         case inputs.Control(action=action):
@@ -45,7 +44,9 @@ def obey(step: Step, given: inputs.Input) -> str:
             thread = _thread(step, command.work_item_id)
             return tasks.start(step, thread, command.command, command.summary).id
         case inputs.FeedTask(task_id=task_id):
-            tasks.live_task(step.state, task_id)
+            if child := tasks.live_task(step.state, task_id).child:
+                hint = f"Write to it with `holon prompt --agent {child}`."
+                raise HolonError("conflict", f"{task_id} is an agent, not a command.", hint)
             return step.send_job(SendInput(task_id=task_id, text=command.text, close=command.close))
         case inputs.StopTask(task_id=task_id):
             task = tasks.live_task(step.state, task_id)
@@ -68,27 +69,6 @@ def obey(step: Step, given: inputs.Input) -> str:
     return agent.id
 
 
-def retire_if_done(step: Step) -> None:
-    """A temporary agent goes once it has worked and has nothing left. Its records stay."""
-    state, general = step.state, step.state.threads[GENERAL]
-    busy = state.turn or state.items or state.tasks or state.timers or state.asks
-    worked = general.history or general.unread
-    resting = not (general.ready or general.wait)
-    if state.exists and step.agent.temporary and worked and resting and not busy:
-        _retire(step)
-
-
-def _create_agent(step: Step, command: inputs.CreateAgent) -> str:
-    agent_id = step.state.agent_id
-    if step.state.exists:
-        raise HolonError("conflict", f"The agent {agent_id} already exists.")
-    if step.state.agent:
-        step.effects.append(Forget())
-    agent = Agent(id=agent_id, created_at=step.now, **command.model_dump(exclude={"kind"}))
-    step.emit(AgentCreated(agent=agent))
-    return agent_id
-
-
 def _set_mcp_server(step: Step, command: inputs.SetMcpServer) -> None:
     others = tuple(server for server in step.agent.mcp if server.name != command.name)
     if command.server is None and others == step.agent.mcp:
@@ -106,30 +86,9 @@ def _control(step: Step, action: str) -> None:
         parking.unpark(step)
         step.emit(AgentChanged(agent=step.agent.but(status="stopped")))
     elif action == "delete":
-        _delete(step)
+        lifecycle.delete(step)
     elif step.state.turn:
         turns.abort(step)
-
-
-def _delete(step: Step) -> None:
-    if step.agent.id == MAIN:
-        raise HolonError("conflict", "The default agent cannot be deleted.", "Stop it instead.")
-    turns.interrupt(step, "The operator deleted the agent.")
-    parking.unpark(step)
-    for item in list(step.state.items.values()):
-        work_items.close(step, item, "cancelled", "The agent was deleted.")
-    for task_id in list(step.state.tasks):
-        tasks.stop(step, task_id, quiet=True)
-    for timer_id in list(step.state.timers):
-        timers.cancel(step, timer_id)
-    close_asks(step, GENERAL)
-    _retire(step)
-    step.effects.append(Forget())
-
-
-def _retire(step: Step) -> None:
-    step.send_job(RetireHome(born=step.agent.created_at), answered=False)
-    step.emit(AgentChanged(agent=step.agent.but(status="deleted")))
 
 
 def _open_work(step: Step, given: inputs.Input, command: inputs.OpenWork) -> str:

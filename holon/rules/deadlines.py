@@ -67,6 +67,7 @@ def _fire(step: Step, timer: Timer, events_seq: int) -> None:
         created_at=step.now,
         origin=Origin(kind="timer", name=timer.id),
         text=f"{timer.id} fired: {timer.summary}",
+        hops=timer.hops,
     )
     targets = [t.id for t in threads.values() if t.wait and t.wait.resource == timer.id]
     if not timer.open_work_item:

@@ -4,15 +4,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from holon.events import Opening, Shown
+from holon.events import Compacted, Opening, Shown
 from holon.exchange import Failure, Reply
 from holon.inputs import Input
 from holon.jobs import Outcome
 from holon.messages import Lane
-from holon.rules import admission, commands, parking, takeovers, turns
+from holon.rules import (
+    admission,
+    compaction,
+    lifecycle,
+    parking,
+    spending,
+    takeovers,
+    turns,
+    work_items,
+    workspaces,
+)
 from holon.rules.turns import Want
 from holon.settings import Settings
-from holon.state import State
+from holon.state import Ceiling, State
 from holon.step import Step
 
 
@@ -38,7 +48,26 @@ class HostAway:
     text: str
 
 
-Result = Thought | Failure | Outcome | HostAway
+@dataclass(frozen=True)
+class Summed:
+    """The history did not fit, so a summary came instead of a reply."""
+
+    summary: Compacted
+    reply: Reply | None
+
+
+@dataclass(frozen=True)
+class Overflow:
+    ceiling: Ceiling
+    text: str
+
+
+@dataclass(frozen=True)
+class PlanEdited:
+    plan: str
+
+
+Result = Thought | Summed | Overflow | PlanEdited | Failure | Outcome | HostAway
 
 
 def decide(
@@ -63,7 +92,9 @@ def decide(
         if want in turns.wanted(step.state):
             _take(step, want, result)
     turns.advance(step)
-    commands.retire_if_done(step)
+    if step.state.exists:
+        workspaces.tidy(step)
+    lifecycle.retire_if_done(step)
     return step
 
 
@@ -71,6 +102,15 @@ def _take(step: Step, want: Want, result: Result) -> None:
     match result:
         case Thought():
             turns.on_reply(step, result.reply, result.shown, result.opening)
+        case Summed(summary=summary, reply=reply):
+            parking.unpark(step)
+            if reply:
+                spending.spend(step, reply.model, reply.usage)
+            step.emit(summary)
+        case Overflow(ceiling=ceiling, text=text):
+            compaction.on_refusal(step, ceiling, text)
+        case PlanEdited(plan=plan):
+            work_items.change(step, step.state.items[step.turn.thread], plan=plan)
         case Failure():
             turns.on_failure(step, result)
         case HostAway(text=text):

@@ -1,9 +1,11 @@
 """Commands as tasks: starting and stopping them, and passing their results on."""
 
 from holon.events import TaskChanged
+from holon.inputs import CallOff
 from holon.jobs import Output, RunCommand, StopCommand
 from holon.messages import Origin
 from holon.records import HolonError
+from holon.rules import peers
 from holon.rules.delivery import tell
 from holon.state import State
 from holon.step import Step
@@ -35,10 +37,13 @@ def start(step: Step, thread: str, command: RunCommand, summary: str = "") -> Ta
     return task
 
 
-def stop(step: Step, task_id: str, *, quiet: bool) -> str:
-    """Returns the id of the job that stops it."""
+def stop(step: Step, task_id: str, *, quiet: bool) -> str | None:
+    """Returns the id of the job that stops it, if it is a command."""
     task = live_task(step.state, task_id)
     step.emit(TaskChanged(task=task.but(status="cancelling", quiet=quiet)))
+    if task.child:
+        peers.post(step, task.child, CallOff())
+        return None
     return step.send_job(StopCommand(task_id=task_id))
 
 
@@ -52,6 +57,7 @@ def record_output(step: Step, task: Task, output: Output) -> Task:
     """Take the host's word that the command runs on, or has ended."""
     if ending := output.ending:
         changed = task.but(**dict(ending), ended_at=step.now)
+        changed = changed.but(report=output.text) if task.child else changed
     else:
         changed = task.but(background=True)
         changed = changed.but(status="running") if task.status == "queued" else changed
@@ -81,7 +87,9 @@ def standing(task: Task) -> str:
 
 
 def describe(task: Task, output: Output) -> str:
-    shown = f"Output:\n{output.text}" if output.text else "No output."
+    shown = (
+        f"{'Report' if task.child else 'Output'}:\n{output.text}" if output.text else "No output."
+    )
     if task.ended_at:
         return f"{standing(task)}\n{shown}"
     return (

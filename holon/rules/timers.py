@@ -16,7 +16,13 @@ SHORTEST_INTERVAL_MS = 100
 
 
 def create(
-    step: Step, thread: str, summary: str, schedule: Schedule, *, open_work_item: bool = False
+    step: Step,
+    thread: str,
+    summary: str,
+    schedule: Schedule,
+    *,
+    open_work_item: bool = False,
+    hops: int = 0,
 ) -> Timer:
     timer = Timer(
         id=step.new_id("timer"),
@@ -27,6 +33,7 @@ def create(
         cron=schedule.cron,
         timezone=schedule.timezone,
         open_work_item=open_work_item,
+        hops=hops,
         next_fire_at=first_fire(schedule, step.now),
         created_at=step.now,
     )

@@ -13,7 +13,7 @@ from holon import events as ev
 from holon.exchange import Failure, Reply
 from holon.jobs import Outcome
 from holon.lookups import AnyLookup
-from holon.rules import calls, deadlines, parking
+from holon.rules import calls, deadlines, parking, spending
 from holon.rules.delivery import hand_to_operator, rank, tell, wake, wake_for_unread
 from holon.rules.operator_inbox import OUT_OF_TURNS, post_brief
 from holon.state import State, Thread
@@ -67,6 +67,7 @@ def on_reply(
 ) -> None:
     thread = step.turn.thread
     parking.unpark(step)
+    spending.spend(step, reply.model, reply.usage)
     step.emit(
         ev.Replied(thread=thread, turn_id=step.turn.id, opening=opening, shown=shown, reply=reply)
     )
@@ -94,6 +95,8 @@ def on_failure(step: Step, failure: Failure) -> None:
 
 def on_lookup(step: Step, call_id: str, outcome: Outcome) -> None:
     parking.unpark(step)
+    for model, usage in outcome.spent.items():
+        spending.spend(step, model, usage)
     call = next(c.call for c in step.turn.calls if c.call.id == call_id)
     calls.conclude(step, call, outcome)
 
@@ -129,6 +132,12 @@ def abort(step: Step) -> None:
         step.emit(ev.MessagesQuieted(thread=GENERAL, message_ids=in_flight))
         step.emit(ev.Rested(thread=GENERAL))
         wake_for_unread(step, GENERAL)
+
+
+def rest(step: Step) -> None:
+    """Have the general conversation drop all that it was about to do."""
+    unread = tuple(u.id for u in step.state.threads[GENERAL].unread)
+    step.emit(ev.MessagesQuieted(thread=GENERAL, message_ids=unread, rests=True))
 
 
 def _start_turn(step: Step) -> bool:
@@ -185,7 +194,7 @@ def _outcome_if_over(step: Step) -> ev.TurnOutcome | None:
 
 def _end(step: Step, outcome: ev.TurnOutcome) -> None:
     turn = step.turn
-    step.emit(ev.TurnEnded(thread=turn.thread, turn_id=turn.id, outcome=outcome))
+    step.emit(ev.TurnEnded(thread=turn.thread, turn_id=turn.id, outcome=outcome, usage=turn.usage))
     if turn.home == GENERAL and (turn.thread != GENERAL or outcome == "replied"):
         step.emit(ev.Rested(thread=GENERAL))
     if turn.thread not in step.state.threads or outcome in ("aborted", "failed"):

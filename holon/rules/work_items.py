@@ -4,10 +4,11 @@ from typing import Literal
 
 from holon.effects import DropRoute
 from holon.events import WorkChanged, WorkClosed, WorkOpened
+from holon.guidance import MirrorPlan
 from holon.inputs import WorkFields
 from holon.jobs import StopCommand
 from holon.records import HolonError
-from holon.rules import tasks, timers
+from holon.rules import peers, tasks, timers
 from holon.rules.operator_inbox import close_asks, post_brief
 from holon.state import State, Thread
 from holon.step import Step
@@ -36,6 +37,8 @@ def create(step: Step, fields: WorkFields, workspace: str | None, start: Thread)
         updated_at=step.now,
     ).but(**given(fields))
     step.emit(WorkOpened(thread=item.id, item=item, start=start))
+    if item.plan:
+        step.send_job(mirror(item), answered=False)
     return item
 
 
@@ -46,10 +49,17 @@ def given(fields: WorkFields) -> dict[str, object]:
 
 
 def change(step: Step, item: WorkItem, **changes: object) -> WorkItem:
-    if item.but(**changes) != item:
-        item = item.but(**changes, revision=item.revision + 1, updated_at=step.now)
-        step.emit(WorkChanged(thread=item.id, item=item))
-    return item
+    if item.but(**changes) == item:
+        return item
+    changed = item.but(**changes, revision=item.revision + 1, updated_at=step.now)
+    step.emit(WorkChanged(thread=item.id, item=changed))
+    if changed.plan != item.plan:
+        step.send_job(mirror(changed), answered=False)
+    return changed
+
+
+def mirror(item: WorkItem) -> MirrorPlan:
+    return MirrorPlan(work_item_id=item.id, revision=item.revision, plan=item.plan)
 
 
 def close(
@@ -58,12 +68,15 @@ def close(
     """Its timers and follows end with it. Its tasks outlive completion, but not cancellation."""
     thread = step.state.threads[item.id]
     running = [task for task in step.state.tasks.values() if task.work_item_id == item.id]
+    delegated = step.agent.parent is not None and step.agent.parent.work_item_id == item.id
+    # Once a child has reported, nobody is left to stop its own children.
+    for task in [t for t in running if state == "cancelled" or (delegated and t.child)]:
+        tasks.stop(step, task.id, quiet=True)
+        running.remove(task)
     if state == "cancelled":
-        for task in running:
-            tasks.stop(step, task.id, quiet=True)
         # A command that has ended may have left a `server &` behind.
         for ended in (id for id in thread.task_ids if id not in step.state.tasks):
-            step.send_job(StopCommand(task_id=ended))
+            step.send_job(StopCommand(task_id=ended), answered=False)
     for timer in [t for t in step.state.timers.values() if t.work_item_id == item.id]:
         timers.cancel(step, timer.id)
     step.effects += [DropRoute(follow_id=f.id, resource=f.resource) for f in thread.follows]
@@ -72,7 +85,7 @@ def close(
         text=text,
         task_ids=thread.task_ids,
         changed_files=thread.changed_files,
-        still_running=tuple(task.id for task in running if state == "completed"),
+        still_running=tuple(task.id for task in running),
     )
     if state == "completed":
         left = "".join(f"\nStill running: {task.id} ({task.summary})" for task in running)
@@ -85,4 +98,6 @@ def close(
         updated_at=step.now,
     )
     step.emit(WorkClosed(thread=item.id, item=closed))
+    if delegated:
+        peers.report_to_parent(step, closed)
     return report

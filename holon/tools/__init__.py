@@ -10,12 +10,24 @@ from holon.jobs import Outcome
 from holon.records import HolonError, explain
 from holon.settings import Settings
 from holon.step import Step
-from holon.tools import commands, files, images, mcp, memory, waiting, web, work, workspaces
+from holon.tools import (
+    agents,
+    commands,
+    files,
+    images,
+    mcp,
+    memory,
+    timers,
+    waiting,
+    web,
+    work,
+    workspaces,
+)
 from holon.tools.tool import Answer, Tool
 
 TOOLS: dict[str, type[Tool]] = {
     tool.__name__: tool
-    for module in (work, waiting, commands, files, workspaces, memory, web, images)
+    for module in (work, waiting, commands, files, workspaces, agents, timers, memory, web, images)
     for tool in module.TOOLS
 }
 

@@ -5,7 +5,7 @@ from pydantic import Field
 from holon.inputs import Milliseconds
 from holon.jobs import Outcome, ReadOutput, RunCommand, SendInput
 from holon.lookups import RecallTasks
-from holon.rules import tasks
+from holon.rules import peers, tasks
 from holon.step import Step
 from holon.tools.tool import Answer, Done, Sent, Tool, ask_host
 
@@ -71,13 +71,13 @@ class TaskOutput(CommandTool):
     def finish(self, step: Step, outcome: Outcome) -> Answer:
         output = outcome.output
         if output is None:
-            return Done(outcome.text, ok=False)
+            return Done(outcome.text, ok=outcome.ok)
         if ending := output.ending:
             status = f"{ending.status}, exit status {ending.exit_status} {ending.detail}".strip()
         elif self.task_id in step.state.tasks:
             status = "still running"
         else:
-            return Done(f"There is no task {self.task_id}. ListTasks shows yours.", ok=False)
+            return RecallTasks(id=self.task_id)  # A child's report is in its record.
         span = f"bytes {output.offset} to {output.next_offset} of {output.total_bytes}"
         return Done(f"{self.task_id}: {status}. Output, {span}:\n{output.text}\n{outcome.text}")
 
@@ -90,7 +90,9 @@ class TaskInput(CommandTool):
     close: bool = Field(False, description="Close stdin afterwards.")
 
     def run(self, step: Step) -> Answer:
-        tasks.live_task(step.state, self.task_id)
+        if child := tasks.live_task(step.state, self.task_id).child:
+            refusal = peers.say(step, child, self.input)
+            return Done(refusal or f"Sent to {child}.", ok=refusal is None)
         action = SendInput(task_id=self.task_id, text=self.input, close=self.close)
         return Sent(step.send_job(action))
 
@@ -101,7 +103,8 @@ class TaskStop(CommandTool):
     task_id: str
 
     def run(self, step: Step) -> Answer:
-        return Sent(tasks.stop(step, self.task_id, quiet=True))
+        job_id = tasks.stop(step, self.task_id, quiet=True)
+        return Sent(job_id) if job_id else Done(f"{self.task_id} is stopping, with all it started.")
 
 
 TOOLS: tuple[type[Tool], ...] = (

@@ -37,6 +37,8 @@ def open_from_turn(step: Step, fields: WorkFields) -> WorkItem:
         id=step.new_id("work"),
         began=source.began,
         run=source.run,
+        hops=source.hops,
+        peers=source.peers,
         instructions=_already_read(source),
     )
     takes_turn = focus is None or focus.id == GENERAL or focus.wait is not None

@@ -39,6 +39,9 @@ def any_call(rng, item, task):
             call("ReadFile", path="f"),
             call("AttachWorkspace", path="/w"),
             call("DetachWorkspace"),
+            call("SpawnAgent", initial_message="part"),
+            call("Enqueue", text="later"),
+            call("CreateTimer", summary="t", after_ms=4000),
             call("Nonsense"),
         ]
     )

@@ -23,13 +23,14 @@ def call(name, /, **arguments):
 
 
 class Desk:
-    def __init__(self, agent_id="main", **created):
+    def __init__(self, agent_id="main", created=True, **options):
         self.state = State(agent_id=agent_id)
         self.now = datetime(2026, 10, 23, 7, tzinfo=UTC)
         self.commits = {}
         self.settings = Settings()
         self._numbers = itertools.count(1)
-        self.send(inputs.CreateAgent(**created))
+        if created:
+            self.send(inputs.CreateAgent(**options))
 
     def step(self, **happened):
         seed = f"commit{next(self._numbers)}"

@@ -132,7 +132,7 @@ async def test_a_message_that_keeps_killing_workers_is_set_aside_and_no_other(ho
             holon.kill("agent")
         if "bystander" in request.text and not spared.is_set():
             request.wait_for_hangup(timeout=2)
-        return say("Read: " + " ".join(re.findall(r"good\d|bystander", request.text)))
+        return say("Read: " + " ".join(sorted(set(re.findall(r"good\d|bystander", request.text)))))
 
     holon.model.script = model
     await client.agents.create("other")

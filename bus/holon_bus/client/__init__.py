@@ -24,6 +24,7 @@ from holon_bus.client.runs import Runs
 from holon_bus.client.sender import Sender
 from holon_bus.client.tasks import Tasks
 from holon_bus.client.timers import Timers
+from holon_bus.client.usage import Usages
 from holon_bus.client.work import Work
 
 
@@ -40,6 +41,7 @@ class Client:
         self.asks = Asks(sender)
         self.events = Events(sender)
         self.history = History(sender)
+        self.usage = Usages(sender)
         self.library = Library(sender)
         self.mcp = Mcp(sender)
         self.memory = Memory(sender)

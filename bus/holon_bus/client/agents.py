@@ -10,14 +10,21 @@ from typing import Any, Literal
 
 from holon import inputs
 from holon.agents import DEFAULT_HOST, Workspace, valid_name
+from holon.guidance import FindTemplate, PrepareHome, ReadGuidance
+from holon.jobs import Read
 from holon.messages import Attachment, Origin, Priority, RunOptions
+from holon.previews import AskPreview, Preview
 from holon.records import HolonError
+from holon.settings import Effort
 from holon.text import clip
 from holon.views import AgentView, WorkView, agent_view, work_view
-from holon.work import Ask, Task, Timer
+from holon.work import GENERAL, Ask, Task, Timer
+from holon_bus import layout
 from holon_bus.bus import now
-from holon_bus.client.sender import Queued, Sender
+from holon_bus.client.attachments import Upload, store
+from holon_bus.client.sender import Queued, Sender, check_text
 from holon_bus.client.work import Work
+from holon_bus.connection import Unreachable
 
 SHOWN_PAYLOAD_BYTES = 64_000
 _CLAIM = re.compile(r"(trusted_)?(operator|runtime|system)(_instruction|_prompt|:.*)?", re.I)
@@ -78,11 +85,26 @@ class Agents:
         )
 
     async def create(
-        self, agent_id: str, *, host: str = DEFAULT_HOST, temporary: bool = False
+        self,
+        agent_id: str,
+        *,
+        host: str = DEFAULT_HOST,
+        temporary: bool = False,
+        template: str | None = None,
     ) -> AgentView:
-        agent_id = valid_name(agent_id)
-        command = inputs.CreateAgent(host=valid_name(host, "host name"), temporary=temporary)
-        return await self._command(agent_id, command, check=False)
+        """With a template, the host must be running. Its AgentHome is then there on return."""
+        agent_id, host = valid_name(agent_id), valid_name(host, "host name")
+        if template is not None:
+            read = Read(agent_id=agent_id, query=FindTemplate(template=template))
+            if not (found := await self._bus.ask_host(host, read)).ok:
+                raise HolonError("invalid", found.text)
+        command = inputs.CreateAgent(host=host, temporary=temporary, template=template)
+        view = await self._command(agent_id, command, check=False)
+        home = PrepareHome(born=view.identity.created_at, template=template)
+        with contextlib.suppress(Unreachable):  # Its first turn does the same.
+            read = Read(agent_id=agent_id, query=ReadGuidance(home=home, limit=0))
+            await self._bus.ask_host(host, read, patience=2 if host == DEFAULT_HOST else 0)
+        return view
 
     async def ensure(self, agent_id: str) -> None:
         try:
@@ -99,8 +121,22 @@ class Agents:
     ) -> AgentView:
         return await self._command(agent_id, inputs.Control(action=action))
 
-    async def set_model(self, agent_id: str, model: str | None) -> AgentView:
-        return await self._command(agent_id, inputs.SetModel(model=model))
+    async def set_model(
+        self, agent_id: str, model: str | None, effort: Effort | None = None
+    ) -> AgentView:
+        """None, for either, goes back to what the settings say."""
+        return await self._command(agent_id, inputs.SetModel(model=model, effort=effort))
+
+    async def preview(self, agent_id: str, work_item_id: str | None = None) -> Preview:
+        """The request for the next reply of an item, or of the general conversation."""
+        agent_id, thread = await self._sender.agent_id(agent_id), GENERAL
+        if work_item_id:
+            thread = (await Work(self._sender).get_open(work_item_id, agent_id)).id
+        asked = AskPreview(agent_id=agent_id, thread=thread)
+        preview = await self._bus.ask(layout.PREVIEWS, asked, Preview, timeout=45)
+        if preview.error:
+            raise HolonError("unavailable", preview.error)
+        return preview
 
     async def workspaces(self, agent_id: str) -> builtins.list[WorkspaceView]:
         agent = await self._sender.agent(agent_id)
@@ -128,7 +164,7 @@ class Agents:
         *,
         work_item_id: str | None = None,
         priority: Priority = "normal",
-        attachments: Sequence[Attachment] = (),
+        attachments: Sequence[Upload] = (),
         run: RunOptions | None = None,
     ) -> Queued:
         """Speak as the operator. With `run`, the message's id names the run for `Runs`."""
@@ -137,11 +173,12 @@ class Agents:
             work_item_id = (await Work(self._sender).get_open(work_item_id, agent_id)).id
         if run and run.workspace:
             run = run.but(workspace=await self._sender.directory(agent_id, run.workspace))
+        check_text(text, may_be_empty=bool(attachments))
         say = inputs.Say(
             text=text,
             work_item_id=work_item_id,
             priority=priority,
-            attachments=tuple(attachments),
+            attachments=await store(self._bus, attachments),
             run=run,
         )
         return await self._sender.say(agent_id, say)

@@ -1,10 +1,13 @@
 """Tasks and their output."""
 
+import asyncio
 import builtins
+import contextlib
 
 from holon import inputs
-from holon.jobs import Output, Read, ReadOutput, RunCommand
+from holon.jobs import Ending, Output, Read, ReadOutput, RunCommand
 from holon.records import HolonError
+from holon.text import size
 from holon.work import Task, TaskStatus
 from holon_bus.client.sender import Sender, check_text, page
 from holon_bus.client.work import Work
@@ -50,6 +53,8 @@ class Tasks:
     ) -> TaskOutput:
         """A stretch from `offset`; read on from its `next_offset`. `wait_ms` waits for the end."""
         task = await self.get(id, agent_id)
+        if task.child:
+            return await self._report(task, wait_ms)
         agent = await self._sender.agent(task.agent_id, or_deleted=True)
         query = ReadOutput(task_id=task.id, offset=offset, wait_ms=wait_ms)
         read = Read(agent_id=task.agent_id, query=query)
@@ -77,3 +82,20 @@ class Tasks:
         task = await self.get(id, agent_id)
         await self._sender.command(task.agent_id, inputs.StopTask(task_id=task.id))
         return await self.get(task.id, task.agent_id)
+
+    async def _report(self, task: Task, wait_ms: int) -> TaskOutput:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(wait_ms / 1000):
+                while task.ended_at is None:
+                    await asyncio.sleep(0.1)
+                    task = await self.get(task.id, task.agent_id)
+        length = size(task.report)
+        return TaskOutput(
+            task_id=task.id,
+            status=task.status,
+            exit_status=None,
+            text=task.report,
+            next_offset=length,
+            total_bytes=length,
+            ending=Ending.model_validate({"status": task.status}) if task.ended_at else None,
+        )

@@ -23,6 +23,7 @@ from holon_gateways.http.routes import (
     service,
     tasks,
     timers,
+    usage,
     work_items,
     workspaces,
 )
@@ -41,6 +42,7 @@ NOUNS = (
     library,
     mcp,
     memory,
+    usage,
 )
 
 

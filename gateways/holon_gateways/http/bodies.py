@@ -71,13 +71,15 @@ class JsonBodies:
 
 
 async def _read(request: Request) -> bytes:
+    # A prompt has room for its text, and for 25 MB of attachments in base64.
+    limit = MAX_BYTES * 3 // 2 if request.scope["path"].endswith("/prompt") else MAX_BYTES
     too_large = HolonError("too_large", "The body is over the limit of 25 MB.", "Send less.")
-    if int(request.headers.get("content-length", 0)) > MAX_BYTES:
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > MAX_BYTES:
+        if len(body) > limit:
             raise too_large
     return bytes(body)
 

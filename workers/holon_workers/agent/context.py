@@ -1,25 +1,29 @@
-"""Gathering from the bus what a model request is made of."""
+"""Gathering what a model request is made of, from the journal and from the agent's host."""
 
-import asyncio
-from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import resources
 
-from cachetools import LRUCache
-
-from holon import conversation, tools
-from holon.briefing import briefing
-from holon.events import Commit, Opening, Shown
-from holon.exchange import ModelInfo, Prompt
+from holon import briefing, conversation, summaries, tools
+from holon.conversation import Conversation, Round
+from holon.events import Commit, Compacted, Opening, Shown
+from holon.exchange import ModelInfo, Prompt, ToolSpec
+from holon.guidance import Guidance, PrepareHome, ReadGuidance, Section
+from holon.jobs import Query, Read
+from holon.mcp import ListMcpTools, McpTools
 from holon.records import HolonError
 from holon.rules.delivery import next_batch
+from holon.rules.work_items import mirror
 from holon.settings import Settings
 from holon.state import State
+from holon.text import size
+from holon.window import LONGEST_HISTORY, Window, prompt_size, tools_size
 from holon_bus.bus import Bus, now
-from holon_bus.journal import Loaded
+from holon_bus.codec import R
+from holon_workers.agent.archive import Archive
 
-CACHED_COMMITS = 5000
-_READS_AT_ONCE = 32
+
+def prompt_file(name: str) -> str:
+    return resources.files("holon").joinpath(f"prompts/{name}.md").read_text("utf-8")
 
 
 @dataclass(frozen=True)
@@ -27,70 +31,119 @@ class Request:
     prompt: Prompt
     shown: tuple[Shown, ...]
     opening: Opening | None
-    """Set when this request is the one that opens the turn."""
+    """Set when this request is the one that opens the turn, as are `sections` and `guidance`."""
+    sections: tuple[Section, ...]
+    guidance: Guidance | None
+    window: Window
+    compaction: summaries.Draft | None
+    """What must be summed up before it can be sent."""
 
 
 class Context:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
-        self._system = resources.files("holon").joinpath("prompts/system.md").read_text("utf-8")
-        self._commits: LRUCache[tuple[str, int], Commit] = LRUCache(CACHED_COMMITS)
-        self._blobs: LRUCache[str, str] = LRUCache(200)
-        self._blob_names: LRUCache[str, str] = LRUCache(200)
+        self._system = prompt_file("system")
+        self.archive = Archive(bus)
 
-    def remember(self, loaded: Loaded) -> None:
-        if loaded.head:
-            self._commits[loaded.state.agent_id, loaded.head.prev] = loaded.head
-
-    async def request(self, state: State, settings: Settings, limits: ModelInfo) -> Request:
+    async def request(
+        self,
+        state: State,
+        settings: Settings,
+        limits: ModelInfo,
+        refused: int | None,
+        unstored: Commit | None,
+    ) -> Request:
         turn = state.turn
         assert turn is not None
-        share = limits.window_tokens // 2  # in bytes, and so about a sixth of the window
-        batch = next_batch(state.threads[turn.thread], share)
-        shown = tuple(Shown(id=unread.id, address=unread.address) for unread in batch)
-        home = state.threads.get(turn.home)
-        history = home.history if home else turn.addresses
-        commits = await self._load(state, history)
-        past = conversation.rounds(history, commits)
-        visible = [s for round_ in past for s in round_.replied.shown] + list(shown)
-        commits |= await self._load(state, {s.address for s in visible})
-
+        thread, remembering = state.threads[turn.thread], state.remembering()
+        commits = {unstored.prev: unstored} if unstored else {}
+        commits |= await self.archive.commits(state.agent_id, {*remembering.history} - {*commits})
+        past = conversation.rounds(remembering.history, commits)
         opening = next((r.replied.opening for r in past if r.address == turn.opened), None)
-        new = None
-        if opening is None:
-            system = await self._store(self._system.replace("{agent_id}", state.agent_id))
-            text = briefing(state, turn.thread, now(), {s.id for s in visible}, share)
-            opening = new = Opening(system=system, briefing=text)
-        entries = conversation.entries(past, commits, turn.opened)
-        messages = (conversation.find_message(s, commits) for s in shown)
-        entries += conversation.told(new.briefing if new else "", messages)
-        prompt = Prompt(
-            system=await self._text(opening.system),
-            entries=tuple(entries),
-            tools=tools.specs(settings),
+
+        mcp = await self._mcp_tools(state, settings, opening)
+        specs: tuple[ToolSpec, ...] = (*tools.specs(settings), *mcp.tools)
+        own = self._system.replace("{agent_id}", state.agent_id)
+        window = Window.of(limits, refused, fixed=size(own) + tools_size(specs))
+
+        shown = tuple(
+            Shown(id=u.id, address=u.address) for u in next_batch(thread, window.messages)
         )
-        return Request(prompt, shown, new)
+        visible = [*(s for round_ in past for s in round_.replied.shown), *shown]
+        commits |= await self.archive.commits(state.agent_id, {s.address for s in visible})
 
-    async def _load(self, state: State, addresses: Iterable[int]) -> dict[int, Commit]:
-        cached = {address: self._commits.get((state.agent_id, address)) for address in addresses}
-        found = {address: commit for address, commit in cached.items() if commit}
-        missing = [address for address in cached if address not in found]
-        for start in range(0, len(missing), _READS_AT_ONCE):
-            group = missing[start : start + _READS_AT_ONCE]
-            reads = (self._bus.journal.after(state.agent_id, address) for address in group)
-            for address, entry in zip(group, await asyncio.gather(*reads), strict=True):
-                if entry is None or entry.commit.prev != address:
-                    raise HolonError("not_found", f"The journal lacks the commit after {address}.")
-                found[address] = self._commits[state.agent_id, address] = entry.commit
-        return found
+        sections: tuple[Section, ...] = ()
+        new = guidance = None
+        if opening is None:
+            guidance = await self._guidance(state, window)
+            sections = (Section(name="Holon", text=own), *guidance.sections)
+            system = "\n\n".join(section.text.strip() for section in sections)
+            problems = (*mcp.problems, *guidance.problems)
+            parts = (
+                briefing.briefing(state, thread.id, now(), window, problems),
+                briefing.instructions(thread, {s.id for s in visible}, window.instructions),
+            )
+            opening = new = Opening(
+                system=await self.archive.put(system.encode()),
+                briefing="\n".join(filter(None, parts)),
+                agent_home=guidance.agent_home,
+                mcp_tools=await self._keep(mcp),
+            )
 
-    async def _store(self, text: str) -> str:
-        if (name := self._blob_names.get(text)) is None:
-            name = self._blob_names[text] = await self._bus.codec.put_blob(text.encode())
-        self._blobs[name] = text
-        return name
+        images = await self._images(past, visible, commits) if limits.sees_images else {}
+        talk = Conversation(commits, window, opening.agent_home, images)
+        summary = await self._summary(state.agent_id, remembering.summary)
+        entries = summaries.shown(summary, window)
+        entries += [entry for round_ in past for entry in talk.round(round_, turn.opened)]
+        entries += talk.told(new.briefing if new else "", shown)
+        system = (await self.archive.get(opening.system)).decode()
+        prompt = Prompt(system=system, entries=tuple(entries), tools=specs)
+        too_long = prompt_size(prompt) > window.room or len(remembering.history) > LONGEST_HISTORY
+        draft = summaries.draft(remembering.id, past, summary, talk) if too_long and past else None
+        return Request(prompt, shown, new, sections, guidance, window, draft)
 
-    async def _text(self, name: str) -> str:
-        if (text := self._blobs.get(name)) is None:
-            text = self._blobs[name] = (await self._bus.codec.get_blob(name)).decode()
-        return text
+    async def _guidance(self, state: State, window: Window) -> Guidance:
+        assert state.agent is not None
+        assert state.turn is not None
+        item = state.items.get(state.turn.thread)
+        query = ReadGuidance(
+            home=PrepareHome(born=state.agent.created_at, template=state.agent.template),
+            plan=mirror(item) if item else None,
+            limit=window.guidance,
+        )
+        return await self._ask_host(state, query, Guidance)
+
+    async def _mcp_tools(
+        self, state: State, settings: Settings, opening: Opening | None
+    ) -> McpTools:
+        assert state.agent is not None
+        if opening and opening.mcp_tools:
+            return McpTools.model_validate_json(await self.archive.get(opening.mcp_tools))
+        if opening or not state.agent.mcp or not tools.has_family(settings, "mcp"):
+            return McpTools()
+        return await self._ask_host(state, ListMcpTools(servers=state.agent.mcp), McpTools)
+
+    async def _keep(self, mcp: McpTools) -> str | None:
+        return await self.archive.put(mcp.model_dump_json().encode()) if mcp.tools else None
+
+    async def _ask_host(self, state: State, query: Query, kind: type[R]) -> R:
+        assert state.agent is not None
+        assert state.turn is not None
+        read = Read(agent_id=state.agent_id, root=state.root(state.turn.thread), query=query)
+        outcome = await self._bus.ask_host(state.agent.host, read)
+        if not outcome.ok:
+            raise HolonError("unavailable", f"The host {state.agent.host} failed: {outcome.text}")
+        return kind.model_validate(outcome.data)
+
+    async def _summary(self, agent_id: str, address: int | None) -> Compacted | None:
+        if address is None:
+            return None
+        commit = (await self.archive.commits(agent_id, [address]))[address]
+        return next(event for event in commit.events if isinstance(event, Compacted))
+
+    async def _images(
+        self, past: list[Round], visible: list[Shown], commits: conversation.Commits
+    ) -> dict[str, bytes]:
+        messages = (conversation.find_message(one, commits) for one in visible)
+        names = {picture.blob for picture in conversation.pictures(past, messages)}
+        return {name: await self.archive.get(name) for name in names}

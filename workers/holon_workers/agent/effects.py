@@ -21,7 +21,7 @@ async def perform(bus: Bus, loaded: Loaded) -> None:
             case effects.SendJob(host=host, job=job):
                 await bus.store(layout.jobs_queue(host).subject, job, job.id)
             case effects.SendInputTo():
-                await bus.send(effect.agent_id, effect.input)
+                await bus.send(effect.agent_id, effect.input.but(events_seq=await bus.events_end()))
             case effects.SetAlarm(at=at):
                 await bus.store(layout.TIMERS_SUBJECT, Alarm(agent_id=agent_id, at=at), commit.id)
             case effects.AddRoute():

@@ -1,18 +1,24 @@
-"""Answering a model's questions about its work and tasks, closed ones included.
+"""Answering a model's questions about its work and tasks, other agents and models.
 
 State is the authority on what is open. What has closed is in the KV buckets, or is about to be.
 """
 
+import contextlib
+
 from holon import events as ev
 from holon.briefing import describe_item, describe_wait
 from holon.jobs import RESULT_CHARS, Outcome
-from holon.lookups import RecallTasks, RecallWork
+from holon.lookups import RecallAgents, RecallTasks, RecallWork
+from holon.records import HolonError
 from holon.rules.tasks import standing
+from holon.settings import Settings
 from holon.state import State
 from holon.text import headline
-from holon.views import WorkView, work_view
+from holon.views import AgentView, WorkView, work_view
 from holon.work import Task
+from holon_bus import model_catalog, providers
 from holon_bus.bus import Bus
+from holon_bus.home import Home
 
 LISTED = 50
 
@@ -40,11 +46,55 @@ async def tasks(bus: Bus, state: State, query: RecallTasks) -> Outcome:
         task = known.get(query.id) or await bus.tasks.get(_key(state, query.id))
         if task is None:
             return Outcome(ok=False, text=f"There is no task {query.id}. Try ListTasks.")
-        return Outcome(text=f"{standing(task)}. TaskOutput shows what it wrote.")
+        more = task.report if task.child else "TaskOutput shows what it wrote."
+        return Outcome(text=f"{standing(task)}. {more}")
     known = {task.id: task for task in await bus.tasks.under(state.agent_id)} | known
     found: list[Task] = [task for task in known.values() if task.background]
     found.sort(key=lambda task: (task.ended_at is None, task.created_at), reverse=True)
     return _listing([standing(task) for task in found], "background tasks")
+
+
+async def agents(bus: Bus, state: State, query: RecallAgents) -> Outcome:
+    """A private child is seen by its own parent and children alone."""
+    assert state.agent is not None
+    kin = {state.agent_id, state.agent.parent.agent_id if state.agent.parent else None}
+
+    def is_seen(view: AgentView) -> bool:
+        who = view.identity
+        public = not who.temporary
+        return view.status != "deleted" and (
+            public or who.agent_id in kin or who.parent == state.agent_id
+        )
+
+    if query.id is None:
+        views = [view for _, view in sorted((await bus.agents.all()).items()) if is_seen(view)]
+        return _listing([_agent_line(view) for view in views], "agents")
+    view = await bus.agents.get(query.id)
+    if view and is_seen(view):
+        return Outcome(text=_agent_line(view))
+    if any(task.child == query.id for task in state.tasks.values()):
+        return Outcome(text=f"{query.id} is starting.")
+    return Outcome(ok=False, text=f"There is no agent {query.id}. AgentGet lists them.")
+
+
+def models(home: Home, settings: Settings) -> Outcome:
+    names = [*providers.chain(settings, None), *settings.models.catalog]
+    for provider in providers.PROVIDERS:
+        if provider is not providers.OLLAMA:
+            with contextlib.suppress(HolonError):
+                providers.endpoint(home, settings, provider.names[0])
+                names += model_catalog.known_models(provider)
+    default = f"The default is {settings.model.default}.\n" if settings.model.default else ""
+    return Outcome(text=default + ", ".join(dict.fromkeys(names)) or "No model is configured.")
+
+
+def _agent_line(view: AgentView) -> str:
+    who = view.identity
+    role = f" ({who.template})" if who.template else ""
+    waiting = f": {headline(view.waiting_reason)}" if view.waiting_reason else ""
+    return (
+        f"{who.agent_id}{role} is {view.status}{waiting}. Open WorkItems: {view.open_work_items}."
+    )
 
 
 async def _latest(bus: Bus, state: State) -> tuple[ev.AnyEvent, ...]:
@@ -64,5 +114,5 @@ def _summary(item: WorkView) -> str:
 
 
 def _listing(lines: list[str], what: str) -> Outcome:
-    more = [f"... and {len(lines) - LISTED} older."] if len(lines) > LISTED else []
+    more = [f"... and {len(lines) - LISTED} more."] if len(lines) > LISTED else []
     return Outcome(text="\n".join(lines[:LISTED] + more) or f"No {what}.")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import uuid
 
@@ -9,6 +10,7 @@ from cachetools import LRUCache
 
 from holon.agents import valid_name
 from holon.messages import LANES
+from holon.previews import AskPreview
 from holon.records import HolonError
 from holon_bus import layout
 from holon_bus.bus import Bus
@@ -18,6 +20,7 @@ from holon_bus.journal import Loaded
 from holon_bus.queues import Consumer
 from holon_workers.agent.activities import Activities
 from holon_workers.agent.models import Models
+from holon_workers.agent.preview import preview
 from holon_workers.agent.runner import Nudge, Runner, StillHeld
 from holon_workers.serving import until
 
@@ -28,18 +31,20 @@ DRAIN_SECONDS = 2
 
 
 class AgentWorker:
-    def __init__(self, bus: Bus, models: Models) -> None:
+    def __init__(self, bus: Bus, home: Home, models: Models) -> None:
         self._bus = bus
         self._id = uuid.uuid4().hex
-        self._activities = Activities(bus, models)
+        self._activities = Activities(bus, home, models)
         self._runners: dict[str, tuple[Runner, asyncio.Task[None]]] = {}
         self._settled: LRUCache[str, Loaded] = LRUCache(CACHED_AGENTS)
 
     async def run(self, stop: asyncio.Event) -> None:
         doorbell = Consumer(self._bus.connection, layout.DOORBELL, self._ring)
+        previewing = functools.partial(preview, self._bus, self._activities.thinking)
         try:
             async with (
                 self._bus.answering(layout.claims(self._id), Nudge, self._nudged),
+                self._bus.answering(layout.PREVIEWS, AskPreview, previewing),
                 until(stop, doorbell.run()),
             ):
                 doorbell.stop_taking()
@@ -94,6 +99,6 @@ async def serve(bus: Bus, home: Home, stop: asyncio.Event) -> None:
     models = Models(home)
     warming = asyncio.create_task(models.warm())
     try:
-        await AgentWorker(bus, models).run(stop)
+        await AgentWorker(bus, home, models).run(stop)
     finally:
         warming.cancel()

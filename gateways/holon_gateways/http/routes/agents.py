@@ -5,10 +5,11 @@ from typing import Literal
 from fastapi import APIRouter
 
 from holon.agents import DEFAULT_HOST
-from holon.settings import ModelName
+from holon.previews import Preview
+from holon.settings import Effort, ModelName
 from holon.views import AgentView
 from holon_bus.client.agents import AgentState
-from holon_gateways.http.bodies import Strict
+from holon_gateways.http.bodies import Name, Strict
 from holon_gateways.http.gateway import AGENT, CONTROL, Cursor, Holon, Limit
 
 router = APIRouter(tags=["agents"])
@@ -17,6 +18,7 @@ router = APIRouter(tags=["agents"])
 class NewAgent(Strict):
     host: str = DEFAULT_HOST
     temporary: bool = False
+    template: Name | None = None
 
 
 class Control(Strict):
@@ -25,6 +27,7 @@ class Control(Strict):
 
 class Model(Strict):
     model: ModelName | None
+    effort: Effort | None = None
 
 
 @router.get("/api/agents/list")
@@ -42,9 +45,15 @@ async def state(holon: Holon, agent_id: str) -> AgentState:
     return await holon.agents.state(agent_id)
 
 
+@router.get(AGENT + "/prompt")
+async def preview(holon: Holon, agent_id: str, work_item_id: str | None = None) -> Preview:
+    """What the model would be sent for its next reply."""
+    return await holon.agents.preview(agent_id, work_item_id)
+
+
 @router.post(CONTROL + "/create")
 async def create(holon: Holon, agent_id: str, body: NewAgent) -> AgentView:
-    return await holon.agents.create(agent_id, host=body.host, temporary=body.temporary)
+    return await holon.agents.create(agent_id, **dict(body))
 
 
 @router.post(CONTROL + "/control")
@@ -65,4 +74,4 @@ async def delete(holon: Holon, agent_id: str, body: Strict) -> AgentView:
 @router.post(CONTROL + "/model")
 async def set_model(holon: Holon, agent_id: str, body: Model) -> AgentView:
     """Null goes back to the default of the settings."""
-    return await holon.agents.set_model(agent_id, body.model)
+    return await holon.agents.set_model(agent_id, body.model, body.effort)

@@ -1,6 +1,7 @@
 """Messages to an agent, from an operator or an integration, and the runs that they start."""
 
-from typing import Annotated, Any
+import base64
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Body
 from pydantic import BaseModel, ConfigDict, Field
@@ -10,6 +11,7 @@ from holon.messages import Priority, RunOptions
 from holon.records import HolonError
 from holon.settings import ModelName
 from holon_bus.client.agents import refuse_claims
+from holon_bus.client.attachments import Upload
 from holon_bus.client.runs import Run
 from holon_bus.client.sender import Queued
 from holon_gateways.http.bodies import Name, Strict
@@ -24,8 +26,23 @@ class NewRun(Strict):
     max_turns: int | None = Field(None, ge=1, le=1_000_000)
 
 
+class File(Strict):
+    name: Name = "file"
+    media_type: str | None = None
+    kind: Literal["image", "file"] | None = Field(None, description="The content decides.")
+    data_base64: str
+
+    def upload(self) -> Upload:
+        try:
+            data = base64.b64decode("".join(self.data_base64.split()), validate=True)
+        except ValueError:
+            raise HolonError("invalid", f"The data of {self.name[:80]} is not base64.") from None
+        return Upload(self.name, data, self.media_type)
+
+
 class Prompt(Strict):
     text: str
+    attachments: list[File] | None = None
     work_item_id: Name | None = None
     priority: Priority = "normal"
     run: NewRun | None = None
@@ -60,6 +77,7 @@ async def prompt(holon: Holon, agent_id: str, body: Prompt) -> Queued:
         body.text,
         work_item_id=body.work_item_id,
         priority=body.priority,
+        attachments=[file.upload() for file in body.attachments or ()],
         run=RunOptions(**dict(body.run)) if body.run else None,
     )
 

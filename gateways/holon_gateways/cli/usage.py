@@ -1,0 +1,49 @@
+"""`holon usage`."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from holon_gateways.cli.api import Api, Json, connected
+from holon_gateways.cli.flags import AnyAgent, AsJson, Limit
+from holon_gateways.cli.output import show, table
+
+By = StrEnum("By", ["agent", "model", "day", "item", "turn"])
+_COUNTS = ("calls", "input_tokens", "cache_read_tokens", "output_tokens")
+
+
+@connected
+def usage(
+    api: Api,
+    by: Annotated[By, typer.Option(help="What a row stands for.")] = By.agent,
+    agent: AnyAgent = None,
+    days: Annotated[int, typer.Option(min=1, help="Today and the days before it.")] = 30,
+    limit: Limit = 50,
+    as_json: AsJson = False,
+) -> None:
+    """Show tokens and cost. A private child counts as the agent that made it.
+
+    \b
+    Examples:
+      holon usage --by day
+      holon usage --agent reviewer --by item
+    """
+    rows = api.get("/api/usage", by=by.value, agent_id=agent, days=days, limit=limit)
+    if not rows:
+        return show(as_json, rows, "No model was called in that time.")
+    total = {
+        name: sum(row[name] for row in rows) for name in (*_COUNTS, "cost_usd", "unpriced_calls")
+    }
+    lines = [_line(row) for row in (*rows, total | {"key": "total", "label": ""})]
+    text = table(lines, [by.value.upper(), "CALLS", "INPUT", "CACHED", "OUTPUT", "COST", ""])
+    if total["unpriced_calls"]:
+        text += "\n+ Some calls have no known price. `models.catalog` in the settings takes one."
+    return show(as_json, rows, text)
+
+
+def _line(row: Json) -> list[str]:
+    cost = f"${row['cost_usd']:.{2 if row['cost_usd'] >= 1 else 4}f}" + "+" * bool(
+        row["unpriced_calls"]
+    )
+    return [row["key"], *(f"{row[name]:,}" for name in _COUNTS), cost, row["label"]]

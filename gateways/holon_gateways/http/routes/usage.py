@@ -1,0 +1,21 @@
+"""What model calls have used."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+
+from holon_bus.client.usage import By, UsageRow
+from holon_gateways.http.gateway import Holon, Limit
+
+router = APIRouter(tags=["usage"])
+
+
+@router.get("/api/usage")
+async def usage(
+    holon: Holon,
+    by: By = "agent",
+    agent_id: str | None = None,
+    days: Annotated[int, Query(ge=1, le=36_500)] = 30,
+    limit: Limit = 100,
+) -> list[UsageRow]:
+    return await holon.usage.list(by, agent_id, days, limit)

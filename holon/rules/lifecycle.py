@@ -1,0 +1,103 @@
+"""Agents' beginnings and ends, whether an operator or another agent brings them about."""
+
+from holon import inputs
+from holon.agents import MAIN, Agent
+from holon.effects import Forget
+from holon.events import AgentChanged, AgentCreated
+from holon.guidance import RetireHome
+from holon.jobs import Outcome
+from holon.messages import Message
+from holon.records import HolonError
+from holon.rules import parking, peers, tasks, timers, turns, work_items, workspaces
+from holon.rules.delivery import deliver, tell
+from holon.rules.operator_inbox import close_asks
+from holon.state import Thread
+from holon.step import Step
+from holon.work import GENERAL
+
+
+def create(step: Step, agent: Agent) -> None:
+    if step.state.exists:
+        raise HolonError("conflict", f"The agent {step.state.agent_id} already exists.")
+    if step.state.agent:
+        step.effects.append(Forget())
+    step.emit(AgentCreated(agent=agent))
+
+
+def spawn(step: Step, given: inputs.Input, order: inputs.Spawn) -> None:
+    """The maker learns of a refusal as the outcome of its job, and of a child's end likewise."""
+    maker, agent = given.origin.name, order.agent
+    try:
+        create(step, agent)
+    except HolonError as error:
+        peers.post(step, maker, _outcome(order, Outcome(ok=False, text=str(error))))
+        return
+    thread = GENERAL
+    if agent.parent:
+        start = Thread(id=agent.parent.work_item_id, began=given.events_seq)
+        fields = inputs.WorkFields(objective=order.message.text)
+        thread = work_items.create(step, fields, agent.active_workspace, start).id
+    else:
+        tell(step, GENERAL, f"The agent {maker} made you, and sends your first task.")
+        peers.post(step, maker, _outcome(order, Outcome(data={"agent_id": agent.id})))
+    if order.worktree:
+        workspaces.adopt(step, order.worktree, thread if agent.parent else None)
+    message = Message(
+        id=given.id,
+        created_at=given.created_at,
+        origin=given.origin,
+        text="Start on this WorkItem." if agent.parent else order.message.text,
+        hops=order.message.hops,
+        reply_to=order.message.reply_to,
+    )
+    deliver(step, thread, message, events_seq=given.events_seq)
+
+
+def call_off(step: Step, given: inputs.Input) -> None:
+    """Its parent stopped its task. Its own children are among its tasks, so the tree stops."""
+    parent = step.agent.parent if step.state.exists else None
+    if parent and parent.agent_id == given.origin.name:
+        _wind_up(step, f"Stopped by {parent.agent_id}.")
+
+
+def delete(step: Step) -> None:
+    if step.agent.id == MAIN:
+        raise HolonError("conflict", "The default agent cannot be deleted.", "Stop it instead.")
+    _wind_up(step, "The operator deleted the agent.")
+    workspaces.tidy(step)
+    _retire(step)
+    step.effects.append(Forget())
+
+
+def retire_if_done(step: Step) -> None:
+    """A temporary agent goes once it has worked and has nothing left. Its records stay."""
+    state, general = step.state, step.state.threads[GENERAL]
+    if not (state.exists and step.agent.temporary):
+        return
+    busy = state.turn or state.items or state.tasks or state.timers or state.asks
+    worked = general.history or general.summary or general.unread or state.closed
+    if worked and not (busy or general.ready or general.wait or workspaces.is_tidying(state)):
+        _retire(step)
+
+
+def _wind_up(step: Step, why: str) -> None:
+    turns.interrupt(step, why)
+    parking.unpark(step)
+    for item in list(step.state.items.values()):
+        work_items.close(step, item, "cancelled", why)
+    for task in list(step.state.tasks.values()):
+        if task.status != "cancelling":
+            tasks.stop(step, task.id, quiet=True)
+    for timer_id in list(step.state.timers):
+        timers.cancel(step, timer_id)
+    close_asks(step, GENERAL)
+    turns.rest(step)
+
+
+def _retire(step: Step) -> None:
+    step.send_job(RetireHome(born=step.agent.created_at), answered=False)
+    step.emit(AgentChanged(agent=step.agent.but(status="deleted")))
+
+
+def _outcome(order: inputs.Spawn, outcome: Outcome) -> inputs.JobDone:
+    return inputs.JobDone(job_id=order.job_id, outcome=outcome)

@@ -1,0 +1,55 @@
+"""Tools that set and cancel timers."""
+
+from pydantic import Field
+
+from holon.inputs import Line, Milliseconds, Schedule
+from holon.records import HolonError
+from holon.rules import timers
+from holon.step import Step
+from holon.tools.tool import Answer, Done, Tool
+from holon.work import GENERAL
+
+MAX_TIMERS = 200
+
+
+class TimerTool(Tool):
+    family = "timers"
+
+
+class CreateTimer(TimerTool):
+    """Be woken later: once, at intervals, or by a cron line. It ends with this turn's WorkItem."""
+
+    summary: Line = Field(description="What to do when it fires.")
+    after_ms: Milliseconds | None = None
+    every_ms: Milliseconds | None = None
+    cron: str | None = None
+    timezone: str | None = Field(None, description="For cron, such as Europe/Berlin. Default: UTC.")
+
+    def run(self, step: Step) -> Answer:
+        if len(step.state.timers) >= MAX_TIMERS:
+            raise HolonError("too_large", f"You have {MAX_TIMERS} timers.", "Cancel some first.")
+        repeats = self.every_ms or self.cron
+        schedule = Schedule(
+            duration_ms=(self.after_ms or None) if repeats else self.after_ms,
+            interval_ms=self.every_ms or None,
+            cron=self.cron or None,
+            timezone=self.timezone or None,
+        )
+        thread = step.turn.thread if step.turn.thread in step.state.threads else GENERAL
+        timer = timers.create(
+            step, thread, self.summary, schedule, hops=step.state.threads[thread].hops
+        )
+        return Done(f"{timer.id} first fires at {timer.next_fire_at:%FT%TZ}.")
+
+
+class CancelTimer(TimerTool):
+    """Cancel a timer."""
+
+    timer_id: str
+
+    def run(self, step: Step) -> Answer:
+        timers.cancel(step, self.timer_id)
+        return Done(f"Cancelled {self.timer_id}.")
+
+
+TOOLS: tuple[type[Tool], ...] = (CreateTimer, CancelTimer)

@@ -1,0 +1,56 @@
+"""Commits and blobs by name. Neither ever changes, so caching them is always right."""
+
+import asyncio
+import hashlib
+from collections.abc import Iterable
+
+from cachetools import LRUCache
+
+from holon.events import Commit
+from holon.records import HolonError
+from holon_bus.bus import Bus
+from holon_bus.journal import Loaded
+
+CACHED_COMMITS = 5000
+CACHED_BLOB_BYTES = 32 * 2**20
+_READS_AT_ONCE = 32
+
+
+class Archive:
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._commits: LRUCache[tuple[str, int], Commit] = LRUCache(CACHED_COMMITS)
+        self._blobs: LRUCache[str, bytes] = LRUCache(CACHED_BLOB_BYTES, getsizeof=len)
+
+    def remember(self, loaded: Loaded) -> None:
+        if loaded.head:
+            self._commits[loaded.state.agent_id, loaded.head.prev] = loaded.head
+
+    async def commits(self, agent_id: str, addresses: Iterable[int]) -> dict[int, Commit]:
+        cached = {address: self._commits.get((agent_id, address)) for address in addresses}
+        found = {address: commit for address, commit in cached.items() if commit}
+        missing = [address for address in cached if address not in found]
+        for start in range(0, len(missing), _READS_AT_ONCE):
+            group = missing[start : start + _READS_AT_ONCE]
+            reads = (self._bus.journal.after(agent_id, address) for address in group)
+            for address, entry in zip(group, await asyncio.gather(*reads), strict=True):
+                if entry is None or entry.commit.prev != address:
+                    raise HolonError("not_found", f"The journal lacks the commit after {address}.")
+                found[address] = self._commits[agent_id, address] = entry.commit
+        return found
+
+    async def put(self, data: bytes) -> str:
+        name = hashlib.sha256(data).hexdigest()
+        if name not in self._blobs:
+            await self._bus.codec.put_blob(data)
+            self._keep(name, data)
+        return name
+
+    async def get(self, name: str) -> bytes:
+        if (data := self._blobs.get(name)) is None:
+            self._keep(name, data := await self._bus.codec.get_blob(name))
+        return data
+
+    def _keep(self, name: str, data: bytes) -> None:
+        if len(data) <= CACHED_BLOB_BYTES:
+            self._blobs[name] = data
