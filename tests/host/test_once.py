@@ -3,8 +3,11 @@ import threading
 
 import pytest
 
-from holon.jobs import EditFile, FindDirectory, ReadFile, RetireHome, WriteFile
+from holon.guidance import RetireHome
+from holon.jobs import EditFile, FindDirectory, ReadFile, WriteFile
 from holon_workers.host.files import disk
+from holon_workers.host.guidance import HANDLERS
+from holon_workers.host.machine import Machine
 
 GROW = EditFile(path="f", old="a", new="aa", all=True)
 
@@ -15,8 +18,9 @@ async def test_repeats_get_the_stored_result(host):
     for _ in range(4):
         host.restart()
         pending.append(anext(host.machine.perform(host.job(GROW, "job_1"))))
-    outcomes = {*await asyncio.gather(*pending), await host.do(GROW, "job_1")}
-    assert [outcome.changed for outcome in outcomes] == [(str(host.root / "f"),)]
+    outcomes = [*await asyncio.gather(*pending), await host.do(GROW, "job_1")]
+    assert outcomes == [outcomes[0]] * 5
+    assert outcomes[0].changed == (str(host.root / "f"),)
     assert (host.root / "f").read_text() == "aa"
 
 
@@ -64,11 +68,12 @@ async def test_ids_cannot_leave_their_folder(host, bad):
 
 
 async def test_a_repeated_retirement_spares_the_next_agent_of_that_name(host):
+    host.machine = Machine(host.home, None, handlers=HANDLERS)
     (host.home.agent_home("main") / "old").touch()
     await host.do(RetireHome(), "job_1")
     (host.home.agent_home("main") / "new").touch()
     assert (await host.do(RetireHome(), "job_1")).ok
-    assert [file.name for file in (host.home.path / "trash/main-job_1").iterdir()] == ["old"]
+    assert [file.name for file in host.home.path.glob("trash/main-*/*")] == ["old"]
     assert [file.name for file in host.home.agent_home("main").iterdir()] == ["new"]
 
 

@@ -1,8 +1,138 @@
-"""Library."""
+"""Templates and skills. They are files on a host, so each request goes to that host's worker."""
 
+import asyncio
+from collections.abc import Sequence
+
+from holon import library
+from holon.agents import DEFAULT_HOST, valid_name
+from holon.guidance import PrepareHome
+from holon.library import Answer, Changes, Problem, Skill, Source, Template, TemplateInfo
+from holon.records import HolonError
+from holon_bus import layout
+from holon_bus.bus import HostAbsent
 from holon_bus.client.sender import Sender
+from holon_bus.connection import Unreachable
+
+ANSWER_SECONDS = library.FETCH_SECONDS + 10
+AGENTS_AT_ONCE = 8
 
 
 class Library:
+    """Without an `agent_id`, the skills meant are those that all agents of the host share."""
+
     def __init__(self, sender: Sender) -> None:
-        self._sender = sender
+        self._sender, self._bus = sender, sender.bus
+
+    async def templates(self, host: str | None = None) -> list[Template]:
+        answer = await self._ask(library.ListTemplates(), host)
+        return [Template(**dict(template)) for template in answer.templates]
+
+    async def template(self, id: str, host: str | None = None) -> TemplateInfo:
+        return (await self._ask(library.ListTemplates(id=id), host)).templates[0]
+
+    async def install_templates(
+        self,
+        source: Source,
+        names: Sequence[str] = (),
+        *,
+        force: bool = False,
+        host: str | None = None,
+    ) -> Changes:
+        wish = library.Install(kind="template", source=source, names=tuple(names), force=force)
+        return await self._change(wish, host)
+
+    async def remove_template(self, id: str, host: str | None = None) -> Changes:
+        return await self._change(library.Remove(kind="template", name=id), host)
+
+    async def skills(self, agent_id: str | None = None, host: str | None = None) -> list[Skill]:
+        return list((await self._ask(library.ListSkills(), host, agent_id)).skills)
+
+    async def add_skills(
+        self,
+        source: Source,
+        names: Sequence[str] = (),
+        *,
+        force: bool = False,
+        agent_id: str | None = None,
+        host: str | None = None,
+    ) -> Changes:
+        wish = library.Install(kind="skill", source=source, names=tuple(names), force=force)
+        return await self._change(wish, host, agent_id)
+
+    async def update_skills(
+        self,
+        name: str | None = None,
+        *,
+        force: bool = False,
+        agent_id: str | None = None,
+        host: str | None = None,
+    ) -> Changes:
+        return await self._change(library.UpdateSkills(name=name, force=force), host, agent_id)
+
+    async def remove_skill(
+        self, name: str, agent_id: str | None = None, host: str | None = None
+    ) -> Changes:
+        return await self._change(library.Remove(kind="skill", name=name), host, agent_id)
+
+    async def enable_skill(self, agent_id: str, name: str, enabled: bool = True) -> Skill:
+        wish = library.EnableSkill(name=name, enabled=enabled)
+        return (await self._ask(wish, None, agent_id)).skills[0]
+
+    async def problems(self, agent_id: str | None = None, host: str | None = None) -> list[Problem]:
+        """What is broken among an agent's skills, on a host, or else for all hosts and agents."""
+        if agent_id is not None:
+            host = (await self._sender.agent(agent_id)).identity.host
+            return await self._problems(library.ListSkills(), host, agent_id)
+        if host is not None:
+            found = await self._problems(library.ListTemplates(), host)
+            return list(dict.fromkeys(found + await self._problems(library.ListSkills(), host)))
+        views = (await self._bus.agents.all()).values()
+        agents = [view.identity for view in views if view.status != "deleted"]
+        found = []
+        for name in sorted({agent.host for agent in agents}):
+            found += await self.problems(host=name)
+        for start in range(0, len(agents), AGENTS_AT_ONCE):
+            batch = agents[start : start + AGENTS_AT_ONCE]
+            asks = (self._problems(library.ListSkills(), a.host, a.agent_id) for a in batch)
+            found += [problem for each in await asyncio.gather(*asks) for problem in each]
+        return list(dict.fromkeys(found))
+
+    async def _problems(
+        self, wish: library.Wish, host: str, agent_id: str | None = None
+    ) -> list[Problem]:
+        try:
+            texts = (await self._ask(wish, host, agent_id)).problems
+        except HolonError as error:
+            texts = (str(error),)
+        return [Problem(host=host, text=text) for text in texts]
+
+    async def _change(
+        self, wish: library.Wish, host: str | None, agent_id: str | None = None
+    ) -> Changes:
+        return Changes(**dict(await self._ask(wish, host, agent_id)))
+
+    async def _ask(
+        self, wish: library.Wish, host: str | None, agent_id: str | None = None
+    ) -> Answer:
+        holder = None
+        if agent_id is not None:
+            view = await self._sender.agent(agent_id)
+            agent = view.identity
+            if host is not None and host.lower() != agent.host:
+                raise HolonError("invalid", f"{agent.agent_id} is on the host {agent.host}.")
+            home = PrepareHome(born=agent.created_at, template=agent.template)
+            holder = library.Holder(agent_id=agent.agent_id, home=home, root=view.active_workspace)
+            host = agent.host
+        host = valid_name(DEFAULT_HOST if host is None else host, "host name")
+        subject, request = (
+            layout.host_part(host, "library"),
+            library.Request(wish=wish, holder=holder),
+        )
+        try:
+            answer = await self._bus.ask(subject, request, Answer, ANSWER_SECONDS)
+        except Unreachable:
+            await self._bus.events_end()  # Raises if it is the bus that is away.
+            raise HostAbsent(f"The host {host}") from None
+        if answer.refusal:
+            raise HolonError(*answer.refusal)
+        return answer

@@ -1,5 +1,123 @@
-"""Library."""
+"""Templates and skills. `host` defaults to the agent's, else to `local`."""
 
 from fastapi import APIRouter
 
+from holon.library import Changes, Problem, Skill, Source, Template, TemplateInfo
+from holon_gateways.http.bodies import Name, Strict
+from holon_gateways.http.gateway import AGENT, CONTROL, Holon
+
 router = APIRouter(tags=["library"])
+
+
+class OnHost(Strict):
+    host: Name | None = None
+
+
+class ForAgent(OnHost):
+    agent_id: Name | None = None
+    """None means the skills that all agents of the host share."""
+
+
+class Install(OnHost):
+    source: Name
+    ref: Name | None = None
+    path: Name | None = None
+    names: tuple[Name, ...] = ()
+    force: bool = False
+
+    def origin(self) -> Source:
+        return Source(location=self.source, ref=self.ref, path=self.path)
+
+
+class AddSkills(Install, ForAgent):
+    pass
+
+
+class UpdateSkills(ForAgent):
+    name: Name | None = None
+    force: bool = False
+
+
+class Named(Strict):
+    name: Name
+
+
+class RemoveSkill(Named, ForAgent):
+    pass
+
+
+class RemoveTemplate(OnHost):
+    id: Name
+
+
+@router.get("/api/templates")
+async def list_templates(holon: Holon, host: str | None = None) -> list[Template]:
+    return await holon.library.templates(host)
+
+
+@router.get("/api/templates/{id}")
+async def get_template(holon: Holon, id: str, host: str | None = None) -> TemplateInfo:
+    return await holon.library.template(id, host)
+
+
+@router.post("/api/control/templates/install")
+async def install_templates(holon: Holon, body: Install) -> Changes:
+    """`source` is a folder on the host, or a git URL."""
+    return await holon.library.install_templates(
+        body.origin(), body.names, force=body.force, host=body.host
+    )
+
+
+@router.post("/api/control/templates/remove")
+async def remove_template(holon: Holon, body: RemoveTemplate) -> Changes:
+    return await holon.library.remove_template(body.id, body.host)
+
+
+@router.get("/api/skills/catalog")
+async def skill_catalog(holon: Holon, host: str | None = None) -> list[Skill]:
+    """The skills that all agents of the host share."""
+    return await holon.library.skills(host=host)
+
+
+@router.get(AGENT + "/skills")
+async def list_skills(holon: Holon, agent_id: str) -> list[Skill]:
+    """Those of the agent's active workspace, its own, and the shared ones."""
+    return await holon.library.skills(agent_id)
+
+
+@router.post("/api/control/skills/add")
+async def add_skills(holon: Holon, body: AddSkills) -> Changes:
+    """`source` is a folder on the host, or a git URL."""
+    return await holon.library.add_skills(
+        body.origin(), body.names, force=body.force, agent_id=body.agent_id, host=body.host
+    )
+
+
+@router.post("/api/control/skills/update")
+async def update_skills(holon: Holon, body: UpdateSkills) -> Changes:
+    return await holon.library.update_skills(
+        body.name, force=body.force, agent_id=body.agent_id, host=body.host
+    )
+
+
+@router.post("/api/control/skills/remove")
+async def remove_skill(holon: Holon, body: RemoveSkill) -> Changes:
+    return await holon.library.remove_skill(body.name, body.agent_id, body.host)
+
+
+@router.post(CONTROL + "/skills/enable")
+async def enable_skill(holon: Holon, agent_id: str, body: Named) -> Skill:
+    return await holon.library.enable_skill(agent_id, body.name)
+
+
+@router.post(CONTROL + "/skills/disable")
+async def disable_skill(holon: Holon, agent_id: str, body: Named) -> Skill:
+    return await holon.library.enable_skill(agent_id, body.name, enabled=False)
+
+
+@router.get("/api/library/problems")
+async def library_problems(
+    holon: Holon, agent_id: str | None = None, host: str | None = None
+) -> list[Problem]:
+    """Broken skills and templates: an agent's, a host's, or else those of all agents and hosts."""
+    return await holon.library.problems(agent_id, host)

@@ -6,13 +6,16 @@ Its jobs never call `begin`: they are safe to repeat, so after a crash they shou
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from functools import partial
 
 from holon.guidance import FindTemplate, Guidance, MirrorPlan, ReadGuidance, RetireHome
 from holon.jobs import Outcome
+from holon.library import Request
+from holon_bus import layout
 from holon_bus.bus import Bus
 from holon_bus.home import Home
 from holon_workers.host.files.encoding import shown
-from holon_workers.host.guidance import homes, plans, sections
+from holon_workers.host.guidance import homes, plans, requests, sections
 from holon_workers.host.handlers import Handlers
 from holon_workers.host.library import templates, texts
 from holon_workers.host.once import Begin
@@ -68,4 +71,6 @@ HANDLERS = Handlers(
 
 @contextlib.asynccontextmanager
 async def serve(bus: Bus, home: Home, host: str) -> AsyncIterator[Handlers]:
-    yield HANDLERS
+    subject = layout.host_part(host, "library")
+    async with bus.answering(subject, Request, partial(requests.answer, home)):
+        yield HANDLERS
