@@ -64,6 +64,13 @@ async def test_a_question_is_explained_and_answered_by_prefix(sh, shared, client
     assert sh.json("work-item get", item)["result_summary"] == f"Painted. {HOSTILE}"
 
 
+def test_a_question_outside_any_work_item_can_be_dismissed(sh, shared, agent):
+    shared.model.script = lambda request: call("WaitFor", wake="operator_input", reason="More?")
+    ask = sh.json("run Hello --agent", agent)["ask_id"]
+    assert sh("dismiss", ask[:12]) == f"Dismissed {ask}.\n"
+    assert sh.json("inbox --agent", agent) == []
+
+
 def test_a_work_item_is_changed_by_its_id_alone(sh, shared, agent):
     sh("agent stop", agent)
     first = sh.json("work-item create One --todo Read --workspace . --agent", agent)

@@ -112,6 +112,6 @@ def main() -> None:
 def _is_refusal(error: Exception) -> bool:
     if isinstance(error, CommandError):
         return True
-    from holon.records import HolonError  # Late, since it brings pydantic.
+    from holon.records import HolonError  # Late, since it is slow to import.
 
     return isinstance(error, HolonError)

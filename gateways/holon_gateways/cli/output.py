@@ -17,7 +17,7 @@ _NARROWEST_CELL = 24
 
 
 class CommandError(Exception):
-    """Ends a command with status 1. It is HolonError without the cost of importing pydantic."""
+    """Ends a command with status 1. It stands in for HolonError, which is slow to import."""
 
     def __init__(self, code: str, error: str, hint: str = "") -> None:
         super().__init__(f"{error} {hint}".strip())

@@ -161,6 +161,10 @@ class Job:
         if self._temporary:
             self._drop_temporary_agent()
             result |= {"final_text": "Aborted.", "ask_id": None, "continue_with": None}
+        elif result["final_status"] == "running":
+            # Between turns, the general conversation has nothing of this run alone to cancel.
+            stop = f"holon agent stop {self._agent_id}"
+            result["final_text"] = f"It was queued or asleep, so it will go on. `{stop}` holds it."
         return result | {"final_status": "failed", "parked": False}
 
     def _has_begun(self) -> bool:
