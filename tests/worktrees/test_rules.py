@@ -3,8 +3,9 @@
 import pytest
 
 from holon import inputs
-from holon.jobs import Outcome, RunCommand
-from holon.rules import workspaces
+from holon.jobs import Ending, Outcome, Output, RunCommand
+from holon.rules import tasks, workspaces
+from holon.step import Step
 from holon.worktrees import Added, DropWorktree
 from support.desk import Desk, call
 
@@ -140,9 +141,10 @@ def test_a_deleted_agents_is_dropped_after_its_last_task(desk):
     server = serve(desk, item_in_tree(desk))
     desk.send(inputs.Control(action="delete"))
     assert not drops(desk)
-    desk.command_ends(server)
-    desk.step()
-    assert len(drops(desk)) == 1
+    step = Step(desk.state, desk.now, "seed", desk.settings)
+    tasks.record_output(step, desk.state.tasks[server], Output(ending=Ending(status="cancelled")))
+    workspaces.tidy(step)
+    assert [effect.job.action.path for effect in step.effects] == [TREE]
 
 
 def test_a_temporary_agent_tidies_before_it_goes():

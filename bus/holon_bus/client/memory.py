@@ -1,8 +1,107 @@
-"""Memory."""
+"""Searching agents' memories, on whichever hosts they are."""
 
+import asyncio
+import re
+
+from holon import memory
+from holon.agents import MAIN
+from holon.jobs import Query, Read
+from holon.memory import MAX_HITS, MAX_PAGE_BYTES, MAX_QUERY_CHARS, Hit, Page
+from holon.records import HolonError, Record
+from holon.views import AgentView
 from holon_bus.client.sender import Sender
+from holon_bus.codec import R
+
+_QUALIFIED = re.compile(r"([\w-]+)/((?:journal|message|result|file):.*)", re.ASCII | re.DOTALL)
+
+
+class Coverage(Record):
+    behind: tuple[str, ...] = ()
+    """Agents whose index is still catching up."""
+    skipped: dict[str, str] = {}
+    """Agents that could not be asked, each with the cause."""
+
+
+class Search(Coverage):
+    hits: tuple[Hit, ...]
+    """Best first. Each reference starts with its agent, as in `main/journal:12:0`."""
+
+
+class Rebuild(Coverage):
+    entries: dict[str, int]
+    """By agent."""
 
 
 class Memory:
     def __init__(self, sender: Sender) -> None:
-        self._sender = sender
+        self._sender, self._bus = sender, sender.bus
+
+    async def search(self, query: str, agent_id: str | None = None, limit: int = 10) -> Search:
+        """One agent's memory, or that of all."""
+        if not query.strip():
+            raise HolonError("invalid", "The query is empty.")
+        if len(query) > MAX_QUERY_CHARS:
+            text = f"The query is over the limit of {MAX_QUERY_CHARS} characters."
+            raise HolonError("invalid", text, "Give a few keywords.")
+        if not 0 < limit <= MAX_HITS:
+            raise HolonError("invalid", f"The limit must be from 1 to {MAX_HITS}.")
+        asked = memory.SearchMemory(query=query, limit=limit)
+        answers, coverage = await self._ask_each(agent_id, asked, memory.Found)
+        hits = [hit for found in answers.values() for hit in found.hits]
+        hits.sort(key=lambda hit: (hit.score, hit.created_at), reverse=True)
+        best = (hit.but(source_ref=f"{hit.agent_id}/{hit.source_ref}") for hit in hits[:limit])
+        return Search(hits=tuple(best), **dict(coverage))
+
+    async def get(
+        self, ref: str, agent_id: str | None = None, offset: int = 0, limit: int = MAX_PAGE_BYTES
+    ) -> Page:
+        """A reference that names no agent is that of `agent_id`, or else of the default agent."""
+        if offset < 0 or limit < 1:
+            raise HolonError("invalid", "The offset cannot be negative, nor the limit below 1.")
+        if qualified := _QUALIFIED.fullmatch(ref.strip()):
+            if agent_id is not None and agent_id.lower() != qualified[1].lower():
+                raise HolonError("not_found", f"That reference is not one of {agent_id[:80]}.")
+            agent_id, ref = qualified.groups()
+        agent = await self._sender.agent(MAIN if agent_id is None else agent_id)
+        asked = memory.OpenMemory(source_ref=ref, offset=offset, limit=limit)
+        page = await self._ask(agent, asked, Page)
+        return page.but(
+            source_ref=f"{page.agent_id}/{page.source_ref}",
+            result_ref=page.result_ref and f"{page.agent_id}/{page.result_ref}",
+        )
+
+    async def rebuild(self, agent_id: str | None = None) -> Rebuild:
+        """Throw an agent's index away, or those of all, and build it from the sources."""
+        answers, coverage = await self._ask_each(agent_id, memory.RebuildMemory(), memory.Indexed)
+        return Rebuild(entries={id: a.entries for id, a in answers.items()}, **dict(coverage))
+
+    async def _ask_each(
+        self, agent_id: str | None, query: Query, kind: type[R]
+    ) -> tuple[dict[str, R], Coverage]:
+        """Among all agents, one whose host is away is skipped."""
+        answers: dict[str, R] = {}
+        skipped: dict[str, str] = {}
+
+        async def ask(agent: AgentView) -> None:
+            try:
+                answers[agent.identity.agent_id] = await self._ask(agent, query, kind)
+            except HolonError as error:
+                if agent_id is not None:
+                    raise
+                skipped[agent.identity.agent_id] = error.error
+
+        if agent_id is None:
+            agents = [a for a in (await self._bus.agents.all()).values() if a.status != "deleted"]
+        else:
+            agents = [await self._sender.agent(agent_id)]
+        await asyncio.gather(*map(ask, agents))
+        answers = dict(sorted(answers.items()))
+        behind = tuple(id for id, answer in answers.items() if dict(answer)["behind"])
+        return answers, Coverage(behind=behind, skipped=skipped)
+
+    async def _ask(self, agent: AgentView, query: Query, kind: type[R]) -> R:
+        read = Read(agent_id=agent.identity.agent_id, query=query)
+        outcome = await self._bus.ask_host(agent.identity.host, read, patience=2)
+        if not outcome.ok:
+            raise HolonError(outcome.data.get("code", "unavailable"), outcome.text)
+        return kind.model_validate(outcome.data)

@@ -1,13 +1,52 @@
-"""The host's memory."""
+"""The host's memory search: a derived index for each agent, caught up when it is asked."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
 
+from holon.jobs import Outcome
+from holon.memory import OpenMemory, RebuildMemory, SearchMemory
+from holon.records import HolonError, Record
 from holon_bus.bus import Bus
 from holon_bus.home import Home
+from holon_workers.host.failures import failure
 from holon_workers.host.handlers import Handlers
+from holon_workers.host.memory.memories import Memories
+from holon_workers.host.paths import Place
+
+SWEEP_SECONDS = 30
+
+
+def _handler(
+    answer: Callable[[Place, Any], Awaitable[Record]],
+) -> Callable[[Place, Any], Awaitable[Outcome]]:
+    async def handle(place: Place, query: Any) -> Outcome:
+        try:
+            return Outcome(data=(await answer(place, query)).model_dump(mode="json"))
+        except HolonError as error:
+            return failure(error).but(data={"code": error.code})
+
+    return handle
 
 
 @contextlib.asynccontextmanager
 async def serve(bus: Bus, home: Home, host: str) -> AsyncIterator[Handlers]:
-    yield Handlers()
+    async def sweep() -> None:
+        while True:
+            await memories.sweep()
+            await asyncio.sleep(SWEEP_SECONDS)
+
+    memories = Memories(bus, home)
+    sweeping = asyncio.create_task(sweep())
+    try:
+        yield Handlers(
+            queries={
+                SearchMemory: _handler(memories.search),
+                OpenMemory: _handler(memories.open),
+                RebuildMemory: _handler(memories.rebuild),
+            }
+        )
+    finally:
+        sweeping.cancel()
+        await memories.close()

@@ -1,0 +1,142 @@
+"""What a journal holds that is worth finding, and reading it back by reference.
+
+Commits are taken as plain fields, so an event of a type that is not named here is passed over.
+"""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from holon import events as ev
+from holon.exchange import Call
+from holon.memory import Kind, Memo, message_ref, result_ref
+from holon.text import headline
+from holon.work import item_id
+from holon_bus import layout
+from holon_bus.bus import Bus
+from holon_bus.codec import Undecodable, validate
+from holon_bus.connection import Stored
+from holon_workers.host.files.encoding import shown
+
+Fields = dict[str, Any]
+
+_REF = re.compile(r"(journal|message|result):([0-9]{1,18}):.+")
+_READ = (ev.MessageAdmitted, ev.Replied, ev.CallFinished, ev.BriefPosted)
+_TYPES = {
+    kind.model_fields["type"].default: kind for kind in (*_READ, ev.WorkOpened, ev.WorkClosed)
+}
+# These only repeat what is indexed already, and a search would find itself.
+_ECHOES = ("MemorySearch", "MemoryGet", "CompleteWorkItem", "GetWorkItem", "ListWorkItems")
+
+
+class Recorded(Memo):
+    cited_as: str = ""
+    """A message's `message_ref`, or a call's `result_ref`."""
+    call_id: str = ""
+    findable: bool = True
+
+
+async def fields(bus: Bus, stored: Stored) -> Fields:
+    """One unreadable commit must not hide the rest."""
+    with contextlib.suppress(Undecodable):
+        return await bus.codec.fields(stored.data)
+    return {}
+
+
+def findable(commits: list[Fields]) -> Iterator[Memo]:
+    for commit in commits:
+        yield from (Memo(**dict(m)) for m in _recorded(commit) if m.findable and m.text.strip())
+
+
+async def recall(bus: Bus, agent_id: str, ref: str) -> Recorded | None:
+    """Only the agent's own subject is read, whatever address the reference names."""
+    if not (parts := _REF.fullmatch(ref)):
+        return None
+    scheme, address = parts[1], int(parts[2])
+    seq, commit = await _next(bus, agent_id, address)
+    memos = _recorded(commit) if commit.get("prev") == address else []
+    found = next((m for m in memos if ref in (m.source_ref, m.cited_as)), None)
+    if found is None or scheme != "result":
+        return found
+    # Call ids repeat from reply to reply, so the result is the first one after the call.
+    memos = memos[memos.index(found) :]
+    while seq:
+        for memo in memos:
+            if memo.kind == "result" and memo.call_id == found.call_id:
+                return memo
+        seq, commit = await _next(bus, agent_id, seq)
+        memos = _recorded(commit)
+    return None
+
+
+async def _next(bus: Bus, agent_id: str, after: int) -> tuple[int, Fields]:
+    stored = await bus.connection.next(layout.JOURNAL, layout.journal(agent_id), after)
+    return (stored.seq, await fields(bus, stored)) if stored else (0, {})
+
+
+def _recorded(commit: Fields) -> list[Recorded]:
+    memos: list[Recorded] = []
+    for event in commit.get("events", ()):
+        if event.get("type") == "agent_created":
+            memos.clear()  # They were an earlier agent's, deleted in the same step.
+        elif kind := _TYPES.get(event.get("type")):
+            with contextlib.suppress(Undecodable):
+                memos += _of_event(validate(kind, event), commit)
+    return [m.but(source_ref=f"journal:{commit['prev']}:{n}") for n, m in enumerate(memos)]
+
+
+def _of_event(event: object, commit: Fields) -> Iterator[Recorded]:
+    def memo(kind: Kind, text: str, thread: str | None, **more: Any) -> Recorded:
+        return Recorded(
+            source_ref="",
+            agent_id=commit["agent_id"],
+            kind=kind,
+            created_at=commit["at"],
+            work_item_id=thread and item_id(thread),
+            text=text,
+            **{"origin": f"agent:{commit['agent_id']}"} | more,
+        )
+
+    match event:
+        case ev.MessageAdmitted(message=message, thread=thread):
+            origin = message.origin
+            yield memo(
+                "message",
+                message.text,
+                thread,
+                origin=f"{origin.kind}:{origin.name}".removesuffix(":"),
+                authority=origin.authority,
+                cited_as=message_ref(commit["prev"], message.id),
+            )
+        case ev.Replied(reply=reply, thread=thread):
+            yield memo("reply", reply.text, thread)
+            for call in reply.calls:
+                yield memo("call", _describe(call), thread).but(
+                    call_id=call.id,
+                    cited_as=result_ref(commit["prev"], call.id),
+                    findable=call.name not in _ECHOES,
+                )
+        case ev.CallFinished(result=result, thread=thread):
+            yield memo("result", result.text, thread).but(
+                origin=f"tool:{headline(result.name)}",
+                authority="external_evidence",
+                call_id=result.call_id,
+                findable=result.name not in _ECHOES,
+            )
+        case ev.BriefPosted(brief=brief):
+            yield memo("brief", brief.text, brief.work_item_id)
+        case ev.WorkOpened(item=item):
+            yield memo("objective", item.objective, item.id)
+        case ev.WorkClosed(item=item) if item.report:
+            yield memo("report", item.report.text, item.id, title=headline(item.objective, 300))
+
+
+def _describe(call: Call) -> str:
+    """With its arguments unescaped, since an escape would hide a word from the index."""
+    try:
+        arguments = json.loads(call.arguments, strict=False).items()
+        return shown("\n".join([call.name, *(f"{name}: {value}" for name, value in arguments)]))
+    except (ValueError, AttributeError, RecursionError):
+        return f"{call.name} {call.arguments}"

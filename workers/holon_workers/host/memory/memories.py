@@ -1,0 +1,126 @@
+"""The host's answers about its agents' memories, and keeping their indexes caught up."""
+
+import asyncio
+import contextlib
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from holon.memory import Found, Indexed, OpenMemory, Page, RebuildMemory, SearchMemory
+from holon.records import HolonError
+from holon_bus import layout
+from holon_bus.bus import Bus
+from holon_bus.home import Home
+from holon_workers.host.memory import history, notes
+from holon_workers.host.memory.index import VERSION, Index, Stale, remove
+from holon_workers.host.paths import Place
+
+log = logging.getLogger(__name__)
+
+PATIENCE_SECONDS = 15
+"""How long an answer waits for the index. A read has 30 s in all."""
+COMMITS_AT_ONCE = 500
+
+T = TypeVar("T")
+
+
+class Memories:
+    """Each agent has an index of its own, so no query can reach another's entries."""
+
+    def __init__(self, bus: Bus, home: Home, patience: float = PATIENCE_SECONDS) -> None:
+        self._bus, self._home, self._patience = bus, home, patience
+        self._writing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._updates: set[asyncio.Task[None]] = set()
+
+    async def search(self, place: Place, query: SearchMemory) -> Found:
+        hits, behind = await self._consult(place, lambda i: i.search(query.query, query.limit))
+        return Found(hits=tuple(hits or ()), behind=behind)
+
+    async def rebuild(self, place: Place, query: RebuildMemory) -> Indexed:
+        remove(self._path(place.agent_id))
+        entries, behind = await self._consult(place, Index.count)
+        return Indexed(entries=entries or 0, behind=behind)
+
+    async def open(self, place: Place, query: OpenMemory) -> Page:
+        """From the source itself, never the index."""
+        await self._index(place.agent_id)
+        ref, result_ref = query.source_ref.strip(), None
+        if ref.startswith(("file:", "notes/", "memory/")):
+            memo = await asyncio.to_thread(notes.read, place, ref.removeprefix("file:"))
+        elif recorded := await history.recall(self._bus, place.agent_id, ref):
+            memo, result_ref = recorded, recorded.cited_as if recorded.kind == "call" else None
+        else:
+            problem = f"{ref[:200]!r} names nothing in the memory of {place.agent_id}."
+            raise HolonError("not_found", problem, "Use a reference exactly as it was given.")
+        start, total = query.offset, len(memo.text)
+        if start > total:
+            raise HolonError("invalid", f"The offset is past its end, at {total} characters.")
+        text = memo.text[start : start + query.limit].encode()[: query.max_bytes]
+        memo = memo.but(source_ref=ref, text=text.decode(errors="ignore"), offset=start)
+        end = start + len(memo.text)
+        next_offset = end if end < total else None
+        return Page(**dict(memo), total_chars=total, next_offset=next_offset, result_ref=result_ref)
+
+    async def sweep(self) -> None:
+        """Remove the indexes of agents that are gone."""
+        for path in list(self._home.path.glob("memory/*.sqlite")):
+            with contextlib.suppress(HolonError, OSError):
+                await self._index(path.stem)
+
+    async def close(self) -> None:
+        for update in self._updates:
+            update.cancel()
+        await asyncio.gather(*self._updates, return_exceptions=True)
+
+    def _path(self, agent_id: str) -> Path:
+        return self._home.folder("memory") / f"{agent_id}.sqlite"
+
+    async def _index(self, agent_id: str) -> Index:
+        """An agent's record is written only after an earlier namesake's journal is purged."""
+        view, path = await self._bus.agents.get(agent_id), self._path(agent_id)
+        if view is None or view.status == "deleted":
+            remove(path)
+            raise HolonError("not_found", f"There is no agent {agent_id}.")
+        return Index(path, f"{VERSION} {view.identity.created_at.isoformat()}")
+
+    async def _consult(self, place: Place, ask: Callable[[Index], T]) -> tuple[T | None, bool]:
+        """The answer, and whether the index is behind. It then goes on catching up by itself."""
+        deadline = asyncio.get_running_loop().time() + self._patience
+        for _ in range(3):
+            index = await self._index(place.agent_id)
+            update = asyncio.create_task(self._catch_up(place, index))
+            self._updates.add(update)
+            update.add_done_callback(self._ended)
+            await asyncio.wait([update], timeout=deadline - asyncio.get_running_loop().time())
+            behind = not update.done()
+            try:
+                if not behind:
+                    update.result()
+                return await asyncio.to_thread(ask, index), behind
+            except Stale as error:
+                if behind:
+                    return None, True
+                cause = str(error) or "it keeps changing"
+                remove(index.path)
+        raise HolonError("unavailable", f"The memory index cannot be built: {cause}.")
+
+    def _ended(self, update: asyncio.Task[None]) -> None:
+        self._updates.discard(update)
+        if not update.cancelled() and (error := update.exception()):
+            log.warning("A memory index stopped catching up: %r", error)
+
+    async def _catch_up(self, place: Place, index: Index) -> None:
+        connection, subject = self._bus.connection, layout.journal(place.agent_id)
+        async with self._writing[place.agent_id]:
+            head = await connection.last(layout.JOURNAL, subject)
+            end = head.seq if head else 0
+            seq = await asyncio.to_thread(index.position, end)
+            await asyncio.to_thread(lambda: index.set_files(notes.changes(place, index.files())))
+            while seq < end and (backlog := await connection.scan(layout.JOURNAL, subject, seq)):
+                while batch := backlog[:COMMITS_AT_ONCE]:
+                    del backlog[:COMMITS_AT_ONCE]
+                    memos = history.findable([await history.fields(self._bus, s) for s in batch])
+                    await asyncio.to_thread(index.extend, seq, batch[-1].seq, memos)
+                    seq = batch[-1].seq

@@ -1,0 +1,76 @@
+"""The files of an AgentHome that are searched: those in notes/ and memory/."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+from holon.memory import Kind, Memo
+from holon.records import HolonError
+from holon_workers.host.failures import EXPECTED
+from holon_workers.host.files.encoding import shown, text_encoding
+from holon_workers.host.paths import Place
+
+MAX_BYTES = 8 * 2**20
+_KINDS: dict[str, Kind] = {"notes": "note", "memory": "memory"}
+# A name is shown on one line, and stored as UTF-8.
+_UNFIT = re.compile("[\0-\x1f\x85\u2028\u2029\ud800-\udfff]")
+
+
+def changes(place: Place, known: dict[str, str]) -> Iterator[tuple[str, str | None, Memo | None]]:
+    """How the files differ from the versions that an index knows."""
+    present = dict(_versions(place))
+    for name in known.keys() - present.keys():
+        yield name, None, None
+    for name, version in present.items() - known.items():
+        memo = None
+        with contextlib.suppress(*EXPECTED):
+            memo = read(place, name)
+        yield name, version, memo
+
+
+def read(place: Place, name: str) -> Memo:
+    path = _locate(place, name)
+    status = path.stat()
+    if status.st_size > MAX_BYTES:
+        raise HolonError("too_large", f"{name} is over 8 MB.", "Read it with ReadFile.")
+    data = path.read_bytes()
+    text = shown(text_encoding(data, name).decode(data, name))
+    return Memo(
+        source_ref=f"file:{name}",
+        agent_id=place.agent_id,
+        kind=_KINDS[name.partition("/")[0].lower()],
+        title=name,
+        created_at=datetime.fromtimestamp(status.st_mtime, UTC),
+        origin="AgentHome",
+        text=text.replace("\r\n", "\n").replace("\r", "\n"),
+    )
+
+
+def _home(place: Place) -> Path:
+    """It is not made if it is missing, which would pass for a home that has been set up."""
+    return place.resolve(str(place.home.path / "agents" / place.agent_id))
+
+
+def _locate(place: Place, name: str) -> Path:
+    """A link may not lead out of the AgentHome: another agent's files could be at its end."""
+    home, parts = _home(place), name.split("/")
+    if parts[0].lower() in _KINDS and ".." not in parts and not _UNFIT.search(name):
+        path = place.resolve(str(home / name))
+        if path.is_relative_to(home) and os.path.isfile(path):
+            return path
+    raise HolonError("not_found", f"{name[:200]!r} is no file in notes/ or memory/.")
+
+
+def _versions(place: Place) -> Iterator[tuple[str, str]]:
+    home = _home(place)
+    tops = [top for top in home.glob("*") if top.name.lower() in _KINDS]
+    for folder, folders, files in (found for top in tops for found in os.walk(top)):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for file in (name for name in files if not name.startswith(".")):
+            name = Path(folder, file).relative_to(home).as_posix()
+            with contextlib.suppress(*EXPECTED):
+                status = _locate(place, name).stat()
+                yield name, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

@@ -1,0 +1,100 @@
+"""Text as the index sees it, queries as FTS5 expressions, and excerpts.
+
+FTS5's own tokenizers either take a Chinese sentence for one word or miss words under three
+characters. So text is split here: scripts without spaces into single characters, which a query
+then asks for side by side.
+"""
+
+import itertools
+import re
+import unicodedata
+
+EXCERPT_CHARS = 280
+MAX_TERMS = 32
+
+_UNSPACED = (
+    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u3007\u3041-\u30fa\u30fc-\u30ff"
+    "\u3400-\u9fff\uac00-\ud7af\U00020000-\U000323af\u2600-\u27bf\U0001f300-\U0001faff"
+)
+_WORD = f"[^\\W_{_UNSPACED}]+"
+_TOKEN = re.compile(f"[{_UNSPACED}]|{_WORD}")
+_TERM = re.compile(f"([{_UNSPACED}]+)|{_WORD}(?:(?:_+|[./:-]){_WORD})*")
+_NAME = re.compile(r"#\d+|\b[a-z](?:\+\+|#)|\b_*+[a-z0-9]++_\w+", re.ASCII)
+_HUMP = re.compile(r"(?<=[a-z])[A-Z][a-z]+|(?<![A-Za-z])[A-Za-z][a-z]++(?=[A-Z])")
+_PLAIN = dict.fromkeys(range(0x300, 0x370)) | str.maketrans("øłđ\u0131", "oldi")
+_FILLER = re.compile(
+    "a|an|the|and|or|of|to|in|on|at|for|about|with|is|are|was|were|do|did|does|we|i|you|it|that"
+    "|this|what|which|when|where|who|why|how"
+)
+
+
+def _bare(text: str) -> str:
+    """Without case, accents or differences of width."""
+    if text.isascii():
+        return text.lower()
+    return unicodedata.normalize("NFKD", text).casefold().translate(_PLAIN)
+
+
+def _fold(text: str) -> str:
+    return unicodedata.normalize("NFC", _bare(text))
+
+
+def columns(title: str, text: str) -> tuple[str, str, str]:
+    """The tokens of each, and then identifiers: `foo_bar` and `#12` whole, `fooBar` in parts."""
+    both = f"{title} {text}"
+    title, text = _fold(title), _fold(text)
+    names = _NAME.findall(f"{title} {text}") + _HUMP.findall(both)
+    return " ".join(_TOKEN.findall(title)), " ".join(_TOKEN.findall(text)), " ".join(names)
+
+
+def terms(query: str) -> list[str]:
+    """Nothing says where an unspaced run's words end, so each pair of characters is a term."""
+    found: list[str] = []
+    for match in _TERM.finditer(_fold(query)):
+        found += [a + b for a, b in itertools.pairwise(match[1] or "")] or [match[0]]
+    telling = [term for term in found if not _FILLER.fullmatch(term)]
+    return list(dict.fromkeys(telling or found))[:MAX_TERMS]
+
+
+def expressions(query: str) -> list[str]:
+    """From strict to loose: all the terms, any of them, and words that begin like a part of one.
+
+    Only quoted tokens reach FTS5, so nothing in a query is syntax.
+    """
+    if not (asked := terms(query)):
+        return []
+    names = _NAME.findall(_fold(query))[:MAX_TERMS]
+    phrases = list(dict.fromkeys([*map(_phrase, asked), *(f'"{name}"' for name in names)]))
+    # It adds no match, but weight to those that have the words in this order.
+    whole = f" OR {_phrase(_fold(query))}" if 1 < len(asked) < MAX_TERMS else ""
+    # The stemmer turns a final y into i, which would part "deploy" from "deployment".
+    parts = _TOKEN.findall(" ".join(asked))[:MAX_TERMS]
+    starts = [f'"{part.removesuffix("y")}"*' for part in parts if len(part) > 3]
+    some = " OR ".join(phrases) if len(phrases) > 1 else ""
+    return [f"({' AND '.join(phrases)}){whole}", some, " OR ".join(starts)]
+
+
+def _phrase(text: str) -> str:
+    return f'"{" ".join(_TOKEN.findall(text))}"'
+
+
+def excerpt(text: str, query: str) -> tuple[int, str]:
+    """The stretch with most of the query's terms, on one line, and where it starts."""
+    pieces = [_bare(character) for character in text]
+    bare, origin = "".join(pieces), [n for n, piece in enumerate(pieces) for _ in piece]
+    places = []
+    for term in (*terms(query), *_NAME.findall(_fold(query))):
+        stem = term[: max(4, len(term) - 3)] if term.isalpha() else term
+        matches = itertools.islice(re.finditer(re.escape(_bare(stem)), bare), 10)
+        places += [(origin[match.start()], term) for match in matches]
+
+    def nearby(start: int) -> int:
+        return len({term for at, term in places if 0 <= at - start < EXCERPT_CHARS * 2 // 3})
+
+    best = max(sorted(at for at, _ in places), key=nearby, default=0)
+    start = max(0, min(best - EXCERPT_CHARS // 4, len(text) - EXCERPT_CHARS))
+    if start and (space := text.find(" ", start, min(best, start + 20))) >= 0:
+        start = space + 1
+    end = start + EXCERPT_CHARS
+    line = " ".join(text[start:end].split())
+    return start, ("…" if start else "") + line + ("…" if end < len(text) else "")
