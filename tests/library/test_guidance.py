@@ -113,3 +113,12 @@ async def test_a_deleted_workspace_is_only_a_problem(site):
     guidance = await site.guidance(template="holon-docs")
     assert [section.name for section in guidance.sections] == ["home", "role"]
     assert "no longer exists" in guidance.problems[0]
+
+
+async def test_many_skills_lose_their_descriptions_before_their_names(site):
+    for number in range(40):
+        skill(site.shared, f"skill-{number}", "Long. " * 100)
+    for limit, described in ((12_000, True), (2000, False)):
+        text = (await site.sections(limit=limit))["skills"]
+        assert (text.count("/SKILL.md"), "Long." in text) == (40, described)
+        assert str(site.shared) in text

@@ -76,8 +76,9 @@ def _grant(home: Home, wish: Wish, place: Place | None, problems: list[str]) -> 
 
 
 def _skills(place: Place | None, problems: list[str]) -> tuple[Skill, ...]:
-    own = (homes.path_of(place), workspace_of(place, problems)) if place else (None, None)
-    found = skills.discover(*own, problems)
+    home = homes.path_of(place) if place else None
+    workspace = workspace_of(place, problems) if place else None
+    found = skills.discover(home, workspace, problems)
     receipts = (shelves.receipt_of(Path(skill.path).parent) for skill in found)
     return tuple(s.but(source=r and r.source) for s, r in zip(found, receipts, strict=True))
 

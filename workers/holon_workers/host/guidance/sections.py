@@ -59,9 +59,14 @@ def _skills(home: Path, workspace: Path | None, problems: list[str]) -> Iterator
         "\n".join(f"- {s.name} ({s.scope}): {headline(s.description, n)} {s.path}" for s in found)
         for n in (skills.DESCRIPTION_CHARS, 200, 60)
     )
+    # At the last, a name alone is of more use than no word of the skill.
+    by_root: dict[Path, list[str]] = {}
+    for path in (Path(skill.path) for skill in found):
+        by_root.setdefault(path.parents[1], []).append(f"- {path.parent.name}/{path.name}")
+    bare = "\n".join(line for root, rest in by_root.items() for line in [f"In {root}:", *rest])
     if found:
         origin = "skills: ReadFile one before a job that it fits"
-        yield Part("skills", origin, None, forms, 2, MORE_SKILLS)
+        yield Part("skills", origin, None, (*forms, bare), 2, MORE_SKILLS)
 
 
 def _notes(folder: Path, problems: list[str]) -> Iterator[Part]:
