@@ -1,6 +1,6 @@
 """Which branch a name means, and where it starts if it is new."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from holon.records import HolonError
 from holon_workers.host.git.repository import Git, GitError
@@ -34,7 +34,8 @@ async def exists(git: Git, branch: str) -> bool:
 async def on_remote(git: Git, name: str) -> tuple[Start | None, str]:
     """The branch as a remote has it now, and a warning about any remote that did not answer."""
     remotes, branch = await _split(git, name.removeprefix("refs/heads/"))
-    warning = ""
+    # A fetch that outlived a killed worker could hang, and would hold the lock for ever.
+    git, warning = replace(git, lock=None), ""
     for remote in remotes if await _is_valid(git, branch) else ():
         ref = f"refs/remotes/{remote}/{branch}"
         try:

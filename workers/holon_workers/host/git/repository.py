@@ -56,7 +56,7 @@ class Git:
         options = [part for setting in _CONFIG for part in ("-c", setting)]
         try:
             process = await asyncio.create_subprocess_exec(
-                *("git", "-C", self.directory, *options, *args),
+                *("git", "-C", str(self.directory), *options, *args),
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.PIPE,
