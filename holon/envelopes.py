@@ -6,7 +6,7 @@ import re
 from holon.messages import Origin
 
 _TAG = re.compile(r"<(?=\s*+/?\s*+message\b)", re.IGNORECASE)
-_FORGED_TAG = re.compile(r"<(?=\s*+message\b[^<>]*\bauthority\b)", re.IGNORECASE)
+_FORGED_TAG = re.compile(r"<(?=\s*+message\b.{0,2000}?\bauthority\b)", re.IGNORECASE | re.DOTALL)
 
 
 def envelope(origin: Origin, text: str, **attributes: str) -> str:

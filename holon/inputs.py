@@ -91,6 +91,25 @@ class Signal(Record):
     text: str
 
 
+class Assign(Record):
+    """A subscription opens an item for a resource. `text` is the event that caused it."""
+
+    kind: Literal["assign"] = "assign"
+    work_item_id: str
+    objective: str
+    resource: str
+    workspace: str | None
+    text: str
+
+
+class Notice(Record):
+    """A part of Holon puts something in the operator's inbox. With no text it takes it out."""
+
+    kind: Literal["notice"] = "notice"
+    topic: str
+    text: str | None
+
+
 class JobDone(Record):
     kind: Literal["job_done"] = "job_done"
     job_id: str
@@ -144,6 +163,8 @@ class OpenWork(Command):
     kind: Literal["open_work"] = "open_work"
     fields: WorkFields
     workspace: str | None = None
+    clone: str | None = None
+    """A GitHub repository, `owner/name`, in whose clone it works."""
 
 
 class ChangeWork(Command):
@@ -218,6 +239,8 @@ Body = (
     | Spawn
     | CallOff
     | Signal
+    | Assign
+    | Notice
     | JobDone
     | Tick
     | Recheck

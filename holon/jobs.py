@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from holon import guidance, images, mcp, memory, web, worktrees
+from holon import github, guidance, images, mcp, memory, web, worktrees
 from holon.exchange import Usage
 from holon.messages import Attachment
+from holon.policy import Confinement
 from holon.records import Record
 
 RESULT_CHARS = 24_000
@@ -71,6 +72,7 @@ Action = (
     | worktrees.Actions
     | images.Actions
     | mcp.Actions
+    | github.Actions
 )
 
 
@@ -78,6 +80,7 @@ class Job(Record):
     id: str
     agent_id: str
     root: str | None = None
+    confinement: Confinement | None = None
     action: Annotated[Action, Field(discriminator="op")]
     answered: bool = True
     """Whether its outcome is sent back, which costs the agent a commit."""
@@ -115,12 +118,14 @@ Query = (
     | web.Queries
     | images.Queries
     | mcp.Queries
+    | github.Queries
 )
 
 
 class Read(Record):
     agent_id: str
     root: str | None = None
+    confinement: Confinement | None = None
     query: Annotated[Query, Field(discriminator="op")]
 
 

@@ -36,9 +36,18 @@ class RecallAgents(Record):
     id: str | None = None
 
 
+class RecallEvent(Record):
+    kind: Literal["recall_event"] = "recall_event"
+    seq: int
+    path: str
+    offset: int
+
+
 class RecallModels(Record):
     kind: Literal["recall_models"] = "recall_models"
 
 
-AnyLookup = AskHost | RecallWork | RecallTasks | RecallAgents | RecallModels | images.Lookups
+AnyLookup = (
+    AskHost | RecallWork | RecallTasks | RecallAgents | RecallEvent | RecallModels | images.Lookups
+)
 Lookup = Annotated[AnyLookup, Field(discriminator="kind")]

@@ -26,3 +26,9 @@ def canonical(resource: str) -> str:
         resource = f"github:{repository}" + (f"#{number}" if number else "")
         resource += f"@{commit}" if commit else ""
     return resource.lower() if resource.lower().startswith("github:") else resource
+
+
+def repository_of(resource: str) -> str | None:
+    """The `owner/name` of a canonical GitHub resource."""
+    found = re.fullmatch(r"github:([\w.-]+/[\w.-]+)(?:[#@].*)?", resource, re.ASCII)
+    return found[1] if found else None

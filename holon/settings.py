@@ -167,6 +167,18 @@ class WebSettings(Record):
     search: SearchSettings = SearchSettings()
 
 
+class GitHubSettings(Record):
+    api_url: BaseUrl = Field(default="https://api.github.com", description="GitHub's API.")
+    git_url: BaseUrl | None = Field(
+        default=None, description="Where repositories are cloned from. Unset: beside the API."
+    )
+    credential_profile: str = Field(
+        default="github",
+        description="The profile with the token. Without it: GITHUB_TOKEN, GH_TOKEN, then `gh`.",
+    )
+    poll_seconds: Seconds = Field(default=60, description="The pause between looks at GitHub.")
+
+
 class BusSettings(Record):
     server_binary: str | None = Field(
         default=None, description="The nats-server to run. Unset: Holon finds or fetches one."
@@ -183,4 +195,10 @@ class Settings(Record):
     vision: RoleSettings = RoleSettings()
     image_generation: RoleSettings = RoleSettings()
     web: WebSettings = WebSettings()
+    github: GitHubSettings = GitHubSettings()
+    public_url: BaseUrl | None = Field(
+        default=None,
+        description="Where others reach this Holon, for links and callback URLs. "
+        "HOLON_CALLBACK_BASE_URL overrides it for the latter.",
+    )
     bus: BusSettings = BusSettings()

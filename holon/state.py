@@ -49,6 +49,8 @@ class Ready(Record):
     priority: Priority
     since: datetime
     cause: str
+    not_before: datetime | None = None
+    """Until then the rest of a burst of events is awaited."""
 
 
 class Thread(Record):
@@ -87,6 +89,10 @@ class Thread(Record):
     todos_pointed_out: bool = False
     suspect: bool = False
     """Workers keep dying on it, so its messages are tried alone, one at a time."""
+
+    @property
+    def is_due(self) -> bool:
+        return self.ready is not None and self.ready.not_before is None
 
 
 class OpenCall(Record):

@@ -5,7 +5,7 @@ The clock and the seed for new ids are given, so the same state and input give t
 
 import contextlib
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from holon.agents import Agent
 from holon.effects import Effect, SendJob
@@ -13,17 +13,20 @@ from holon.events import AnyEvent, Commit
 from holon.fold import apply
 from holon.jobs import Action, Job
 from holon.records import HolonError, derive_id
-from holon.settings import Settings
 from holon.state import Claim, State, Turn
+from holon.world import World
 
 
 class Step:
-    def __init__(self, state: State, now: datetime, seed: str, settings: Settings) -> None:
+    def __init__(self, state: State, now: datetime, seed: str, world: World) -> None:
         """`now` is in the zone whose midnight starts a new day."""
         self.state = state.fork()
         self.now = now.astimezone(UTC)
         self.today = now.date().isoformat()
-        self.settings = settings
+        self.midnight = (
+            now.replace(hour=0, minute=0, second=0, microsecond=0) + timedelta(days=1)
+        ).astimezone(UTC)
+        self.world, self.settings = world, world.settings
         self.events: list[AnyEvent] = []
         self.effects: list[Effect] = []
         self.seen: list[int] = []

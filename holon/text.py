@@ -1,5 +1,6 @@
 """Bounding text that goes into a prompt or a record."""
 
+import re
 from collections.abc import Sequence
 
 
@@ -25,6 +26,18 @@ def fair_shares(sizes: Sequence[int], budget: int) -> list[int]:
         shares[place] = min(sizes[place], budget // (len(sizes) - done))
         budget -= shares[place]
     return shares
+
+
+def fits(pattern: str, text: str) -> bool:
+    """Whether the text is of this pattern, where `*` is any text and `\\*` a star."""
+    first, *parts = (part.replace("\\*", "*") for part in re.split(r"(?<!\\)\*", pattern))
+    if not parts:
+        return text == first
+    at = len(first) if text.startswith(first) else -1
+    for part in parts[:-1]:
+        found = text.find(part, at) if at >= 0 else -1
+        at = found + len(part) if found >= 0 else -1
+    return 0 <= at <= len(text) - len(parts[-1]) and text.endswith(parts[-1])
 
 
 def headline(text: str, limit: int = 120) -> str:

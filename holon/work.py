@@ -73,7 +73,7 @@ class Task(Record):
     id: str
     agent_id: str
     work_item_id: str | None = None
-    kind: Literal["command", "child"] = "command"
+    kind: Literal["command", "child", "clone", "call"] = "command"
     child: str | None = None
     """The private agent that does it."""
     report: str = ""

@@ -16,12 +16,15 @@ from holon.records import HolonError, Record
 from holon.settings import Settings
 from holon.views import AgentView, Shown, WorkView
 from holon.work import Ask, Day, Task, Timer
+from holon.world import World
 from holon_bus import layout
 from holon_bus.buckets import Bucket
 from holon_bus.codec import Codec, R, Undecodable
 from holon_bus.connection import TIMEOUT, Connection, Unreachable
+from holon_bus.deeds import Deeds
 from holon_bus.journal import Journal
 from holon_bus.routes import Routes
+from holon_bus.standing import Standing
 
 log = logging.getLogger(__name__)
 
@@ -56,13 +59,15 @@ class Bus:
         self.codec = codec = Codec(connection)
         self.journal = Journal(connection, codec)
         self.routes = Routes(self)
+        self.standing = Standing(self)
+        self.deeds = Deeds(connection, codec)
         self.agents = Bucket(connection, codec, "agents", AgentView)
         self.work_items = Bucket(connection, codec, "workitems", WorkView)
         self.tasks = Bucket(connection, codec, "tasks", Task)
         self.timers = Bucket(connection, codec, "timers", Timer)
         self.asks = Bucket(connection, codec, "asks", Ask)
         self.usage = Bucket(connection, codec, "usage", Day)
-        self._settings = Bucket(connection, codec, "settings", Settings)
+        self._world = Bucket(connection, codec, "settings", World)
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -87,11 +92,24 @@ class Bus:
         }
         return buckets[type(record)], f"{agent_id}.{record_id}"
 
+    async def world(self) -> World:
+        return await self._world.get("current") or World()
+
+    async def change_world(self, **changes: Any) -> None:
+        await self._world.change("current", lambda old: (old or World()).but(**changes))
+
+    async def note_present(self, name: str, present: bool) -> None:
+        def noted(old: World | None) -> World:
+            names = set(old.present if old else ()) - {name} | ({name} if present else set())
+            return (old or World()).but(present=tuple(sorted(names)))
+
+        await self._world.change("current", noted)
+
     async def settings(self) -> Settings:
-        return await self._settings.get("current") or Settings()
+        return (await self.world()).settings
 
     async def publish_settings(self, settings: Settings) -> None:
-        await self._settings.change("current", lambda _: settings)
+        await self.change_world(settings=settings)
 
     async def store(self, subject: str, record: BaseModel, id: str) -> tuple[int, bool]:
         return await self.connection.append(subject, await self.codec.encode(record), id=id)

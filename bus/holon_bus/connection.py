@@ -88,15 +88,23 @@ class Connection:
             await self.nats.close()
 
     async def append(
-        self, subject: str, data: bytes, *, id: str = "", after: int | None = None, **headers: str
+        self,
+        subject: str,
+        data: bytes,
+        *,
+        id: str = "",
+        any_subject: bool = False,
+        after: int | None = None,
+        **headers: str,
     ) -> tuple[int, bool]:
         """Store a message, if given only `after` that sequence of the subject.
 
-        Returns its sequence, and whether the stream had its `id` already.
+        Returns its sequence, and whether the stream had its `id` already: on this subject, or
+        on `any_subject`.
         """
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
         if id:
-            headers["Nats-Msg-Id"] = layout.token(f"{subject} {id}")
+            headers["Nats-Msg-Id"] = layout.token(f"{'' if any_subject else subject} {id}")
         if after is not None:
             headers["Nats-Expected-Last-Subject-Sequence"] = str(after)
         try:

@@ -51,6 +51,14 @@ BUCKETS: dict[str, float | None] = {
     "usage": None,
     "snapshots": None,
     "routes": None,
+    "subscriptions": None,
+    "openings": None,
+    "deeds": 30 * DAY,
+    "sources": None,
+    "callbacks": None,
+    "polling": None,
+    "notify": None,
+    "tokens": None,
     "settings": None,
     "receipts": 7 * DAY,
 }
@@ -115,3 +123,7 @@ def token(text: str) -> str:
 
 def index(resource: str) -> str:
     return f"holon.index.{token(resource)}"
+
+
+def fates(event_seq: int) -> str:
+    return f"holon.index.fates-{event_seq}"

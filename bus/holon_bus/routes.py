@@ -1,15 +1,18 @@
-"""From an event's resource to the threads that follow it.
+"""From an event's resources to the threads that follow them.
 
 The router indexes an event and then reads the routes; a follower writes its route and then reads
 the index. Whichever way they interleave, one of them sees the other, and the agent drops repeats.
+A link from one resource to another is made by the same handshake.
 """
 
+import asyncio
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from holon.effects import AddRoute, DropRoute
-from holon.inputs import Input, Signal
+from holon.inputs import Body, Input, Signal
 from holon.messages import Origin
-from holon.outside import OutsideEvent, digest
+from holon.outside import Fate, Link, OutsideEvent, digest
 from holon.records import Record
 from holon_bus import layout
 from holon_bus.buckets import Bucket
@@ -26,7 +29,19 @@ class Route(Record):
 
 
 class Followers(Record):
-    routes: tuple[Route, ...]
+    resource: str
+    routes: tuple[Route, ...] = ()
+    links: dict[str, int] = {}
+    """The resources that get this one's events too, with the sequence from which that holds."""
+
+
+@dataclass(frozen=True)
+class Routed:
+    event: OutsideEvent
+    seq: int
+    counts_as: int
+    """Its own sequence, or that of the later link that brought it here."""
+    author: str | None
 
 
 class Routes:
@@ -34,14 +49,29 @@ class Routes:
         self._bus = bus
         self._followers = Bucket(bus.connection, bus.codec, "routes", Followers)
 
-    async def route(self, event: OutsideEvent, seq: int) -> list[Route]:
-        """Returns where the event went."""
-        await self._bus.connection.append(layout.index(event.resource), b"%d" % seq, id=str(seq))
-        followers = await self._followers.get(layout.token(event.resource))
-        routes = [r for r in followers.routes if seq > r.after_seq] if followers else []
-        for route in routes:
-            await self._send(route, event, seq)
-        return routes
+    async def route(self, routed: Routed) -> dict[str, list[Route]]:
+        """Returns who follows each of the event's own resources."""
+        found = {
+            resource: await self._spread(resource, routed) for resource in routed.event.resources
+        }
+        for target in {t for followers in found.values() for t in followers.links} - found.keys():
+            await self._spread(target, routed)
+        return {resource: list(followers.routes) for resource, followers in found.items()}
+
+    async def link(self, link: Link, seq: int) -> None:
+        """`seq` is that of the event that told of the link, or the stream's end."""
+
+        def with_link(old: Followers | None) -> Followers:
+            old = old or Followers(resource=link.alias)
+            return old.but(links={link.resource: seq} | old.links)
+
+        await self._followers.change(layout.token(link.alias), with_link)
+        if (await self.followers(link.alias)).links.get(link.resource) == seq:
+            for earlier in await self._indexed(link.alias, after=0):
+                if link.resource not in earlier.event.resources:
+                    await self._spread(
+                        link.resource, replace(earlier, counts_as=max(seq, earlier.seq))
+                    )
 
     async def add(self, agent_id: str, effect: AddRoute) -> None:
         route = Route(
@@ -52,35 +82,83 @@ class Routes:
         )
 
         def with_route(old: Followers | None) -> Followers:
-            return Followers(routes=tuple(dict.fromkeys((*(old.routes if old else ()), route))))
+            old = old or Followers(resource=effect.resource)
+            return old.but(routes=tuple(dict.fromkeys((*old.routes, route))))
 
         await self._followers.change(layout.token(effect.resource), with_route)
-        connection = self._bus.connection
-        indexed = await connection.scan(layout.INDEX, layout.index(effect.resource))
-        for seq in sorted({int(entry.data) for entry in indexed}):
-            if seq > route.after_seq and (stored := await connection.at(layout.EVENTS, seq)):
-                event = await self._bus.codec.decode(OutsideEvent, stored.data)
-                await self._send(route, event, seq)
+        for routed in await self._indexed(effect.resource, route.after_seq):
+            await self._signal(route, effect.resource, routed)
 
     async def drop(self, effect: DropRoute) -> None:
         def without_route(old: Followers | None) -> Followers | None:
             routes = tuple(r for r in old.routes if r.follow_id != effect.follow_id) if old else ()
-            return Followers(routes=routes) if routes else None
+            return old.but(routes=routes) if old and (routes or old.links) else None
 
         await self._followers.change(layout.token(effect.resource), without_route)
 
-    async def _send(self, route: Route, event: OutsideEvent, seq: int) -> None:
-        signal = Signal(
-            thread=route.thread,
-            follow_id=route.follow_id,
-            resource=event.resource,
-            text=digest(event),
-        )
+    async def followers(self, resource: str) -> Followers:
+        return await self._followers.get(layout.token(resource)) or Followers(resource=resource)
+
+    async def followed(self) -> list[Followers]:
+        """Every resource that open work follows. Only what changed since the last call is read."""
+        return [
+            followers for followers in (await self._followers.all()).values() if followers.routes
+        ]
+
+    async def send(self, routed: Routed, thread: str, body: Body, fate: Fate) -> None:
+        """However it gets there, a thread admits an event once."""
+        event, seq = routed.event, routed.seq
+        if routed.author == fate.agent_id:
+            return await self.note(
+                seq, fate.but(delivered=False, note="it is the agent's own action")
+            )
         given = Input(
-            id=f"msg_{seq}-{route.thread.removeprefix('work_')}",
+            id=f"msg_{seq}-{thread.removeprefix('work_')}",
             created_at=event.received_at,
             origin=Origin(kind="event", name=event.source),
             events_seq=seq,
-            body=signal,
+            body=body,
         )
-        await self._bus.send(route.agent_id, given)
+        await asyncio.gather(self.note(seq, fate), self._bus.send(fate.agent_id, given))
+        return None
+
+    async def note(self, seq: int, fate: Fate) -> None:
+        await self._bus.store(layout.fates(seq), fate, fate.model_dump_json())
+
+    async def fates(self, seq: int) -> list[Fate]:
+        found = await self._bus.connection.scan(layout.INDEX, layout.fates(seq))
+        return list(dict.fromkeys([await self._bus.codec.decode(Fate, one.data) for one in found]))
+
+    async def event(self, seq: int) -> OutsideEvent | None:
+        stored = await self._bus.connection.at(layout.EVENTS, seq)
+        return await self._bus.codec.decode(OutsideEvent, stored.data) if stored else None
+
+    async def positions(self, resource: str) -> dict[int, int]:
+        """The sequence of each event of a resource, and what it counts as."""
+        entries = await self._bus.connection.scan(layout.INDEX, layout.index(resource))
+        pairs = (entry.data.split() for entry in entries)
+        return dict(sorted((int(seq), int(counts_as)) for seq, counts_as in pairs))
+
+    async def _spread(self, resource: str, routed: Routed) -> Followers:
+        entry = b"%d %d" % (routed.seq, routed.counts_as)
+        await self._bus.connection.append(layout.index(resource), entry, id=str(routed.seq))
+        followers = await self.followers(resource)
+        for route in followers.routes:
+            if routed.counts_as > route.after_seq:
+                await self._signal(route, resource, routed)
+        return followers
+
+    async def _indexed(self, resource: str, after: int) -> list[Routed]:
+        return [
+            Routed(event, seq, counts_as, await self._bus.deeds.author(event))
+            for seq, counts_as in (await self.positions(resource)).items()
+            if counts_as > after and (event := await self.event(seq))
+        ]
+
+    async def _signal(self, route: Route, resource: str, routed: Routed) -> None:
+        text = digest(routed.event, routed.seq)
+        signal = Signal(
+            thread=route.thread, follow_id=route.follow_id, resource=resource, text=text
+        )
+        fate = Fate(agent_id=route.agent_id, work_item_id=route.thread)
+        await self.send(routed, route.thread, signal, fate)

@@ -3,15 +3,25 @@
 import hashlib
 
 from holon import inputs
-from holon.effects import DropRoute
 from holon.events import CommandAccepted, InputRefused
 from holon.images import SaveBlob
 from holon.jobs import Ending, Output
 from holon.messages import Lane, Message
 from holon.records import HolonError
-from holon.rules import calls, commands, deadlines, lifecycle, parking, tasks, turns, workspaces
+from holon.rules import (
+    calls,
+    clones,
+    commands,
+    deadlines,
+    following,
+    lifecycle,
+    parking,
+    tasks,
+    turns,
+    workspaces,
+)
 from holon.rules.delivery import addressee, deliver, tell
-from holon.rules.operator_inbox import PARKED, ask, close_ask
+from holon.rules.operator_inbox import PARKED, ask, close_ask, close_asks
 from holon.step import Step
 from holon.tools.tool import Done
 from holon.work import GENERAL
@@ -55,7 +65,14 @@ def _take(step: Step, lane: Lane, given: inputs.Input) -> None:
         case inputs.CallOff():
             lifecycle.call_off(step, given)
         case inputs.Signal():
-            _signal(step, given, body)
+            following.signal(step, given, body)
+        case inputs.Assign():
+            following.assign(step, given, body)
+        case inputs.Notice(topic=topic, text=text) if step.state.exists:
+            if text is None:
+                close_asks(step, GENERAL, f"notice:{topic}")
+            else:
+                ask(step, GENERAL, f"notice:{topic}", text)
         case inputs.JobDone():
             _job_done(step, body, given.events_seq)
         case inputs.Tick(at=at):
@@ -105,16 +122,6 @@ def _say(step: Step, given: inputs.Input, say: inputs.Say) -> None:
     deliver(step, thread, message, events_seq=given.events_seq, run=run)
 
 
-def _signal(step: Step, given: inputs.Input, signal: inputs.Signal) -> None:
-    thread = step.state.threads.get(signal.thread) if step.state.exists else None
-    if thread is None or all(follow.id != signal.follow_id for follow in thread.follows):
-        step.effects.append(DropRoute(follow_id=signal.follow_id, resource=signal.resource))
-        return
-    text = signal.text
-    message = Message(id=given.id, created_at=given.created_at, origin=given.origin, text=text)
-    deliver(step, thread.id, message, events_seq=given.events_seq)
-
-
 def _job_done(step: Step, done: inputs.JobDone, events_seq: int) -> None:
     """A repeated result finds neither a task nor a call, and changes nothing."""
     call, task = calls.call_for_job(step, done.job_id), step.state.tasks.get(done.job_id)
@@ -123,6 +130,9 @@ def _job_done(step: Step, done: inputs.JobDone, events_seq: int) -> None:
             calls.conclude(step, call, done.outcome)
         elif step.state.exists:
             workspaces.on_job_done(step, done.job_id, done.outcome)
+        return
+    if task.kind == "clone":
+        clones.end(step, task, done.outcome)
         return
     output = done.outcome.output or Output(ending=Ending(status="failed", detail=done.outcome.text))
     task = tasks.record_output(step, task, output)

@@ -6,7 +6,7 @@ from holon.events import AgentChanged
 from holon.jobs import SendInput
 from holon.messages import Message
 from holon.records import HolonError
-from holon.rules import lifecycle, parking, tasks, timers, turns, work_items, workspaces
+from holon.rules import clones, lifecycle, parking, tasks, timers, turns, work_items, workspaces
 from holon.rules.delivery import deliver, tell, wake
 from holon.rules.operator_inbox import dismiss
 from holon.state import Thread
@@ -96,6 +96,8 @@ def _open_work(step: Step, given: inputs.Input, command: inputs.OpenWork) -> str
     workspace = command.workspace or step.agent.active_workspace
     item = work_items.create(step, command.fields, workspace, start)
     _say(step, given, item.id, item.objective)
+    if command.clone:
+        clones.begin(step, item.id, command.clone)
     return item.id
 
 

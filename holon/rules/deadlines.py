@@ -8,7 +8,7 @@ from holon.events import TimerChanged, Waiting
 from holon.inputs import WorkFields
 from holon.messages import Message, Origin
 from holon.rules import parking, timers, work_items
-from holon.rules.delivery import deliver, tell
+from holon.rules.delivery import deliver, tell, wake
 from holon.rules.operator_inbox import SILENCE, ask
 from holon.state import State, Thread
 from holon.step import Step
@@ -27,6 +27,9 @@ def deadlines(state: State) -> Iterator[datetime]:
     waits = [thread.wait for thread in state.threads.values() if thread.wait]
     yield from (wait.recheck_at for wait in waits if wait.recheck_at)
     yield from (wait.remind_at for wait in waits if wait.remind_at)
+    yield from (
+        t.ready.not_before for t in state.threads.values() if t.ready and t.ready.not_before
+    )
     yield from (timer.next_fire_at for timer in state.timers.values() if timer.next_fire_at)
     if state.parked and state.parked.until:
         yield state.parked.until
@@ -43,6 +46,8 @@ def ring(step: Step, at: datetime, events_seq: int) -> None:
     for thread in list(step.state.threads.values()):
         if thread.wait:
             _look_at(step, thread.id, thread.wait, now, events_seq)
+        elif (ready := thread.ready) and ready.not_before and ready.not_before <= now:
+            wake(step, thread.id, ready.cause, ready.priority)
     if (parked := step.state.parked) and parked.until and parked.until <= now:
         parking.look_again(step)
 

@@ -21,9 +21,9 @@ from holon.rules import (
     workspaces,
 )
 from holon.rules.turns import Want
-from holon.settings import Settings
 from holon.state import Ceiling, State
 from holon.step import Step
+from holon.world import World
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,12 @@ def decide(
     state: State,
     now: datetime,
     seed: str,
-    settings: Settings,
+    world: World,
     arrivals: Sequence[Arrival] = (),
     results: Mapping[Want, Result] | None = None,
     holder_died: bool = False,
 ) -> Step:
-    step = Step(state, now, seed, settings)
+    step = Step(state, now, seed, world)
     if holder_died:
         takeovers.take_over(step)
     # Input comes first, so that an abort beats the reply that it raced with.

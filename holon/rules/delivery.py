@@ -1,5 +1,7 @@
 """Which thread a message goes to, and whether it wakes."""
 
+from datetime import datetime, timedelta
+
 from holon.events import MessageAdmitted, Waiting, Woken
 from holon.messages import PRIORITIES, RUNTIME, Message, Origin, Priority, RunOptions
 from holon.rules.operator_inbox import (
@@ -14,6 +16,8 @@ from holon.state import Ready, State, Thread, Unread
 from holon.step import Step
 from holon.text import headline
 from holon.work import GENERAL, Wait
+
+BURST_PAUSE = timedelta(seconds=1.5)
 
 
 def addressee(state: State) -> str:
@@ -40,7 +44,7 @@ def deliver(
     if message.from_operator:
         close_asks(step, thread, QUESTION, answered_by=message.origin.name or "operator")
     if wakes and (message.from_operator or not (wait and wait.held)):
-        wake(step, thread, cause, message.priority)
+        wake(step, thread, cause, message.priority, by_event=message.origin.kind == "event")
 
 
 def tell(
@@ -57,14 +61,34 @@ def tell(
     deliver(step, thread, message, wakes=wakes, events_seq=events_seq)
 
 
-def wake(step: Step, thread: str, cause: str, priority: Priority = "normal") -> None:
+def wake(
+    step: Step, thread: str, cause: str, priority: Priority = "normal", *, by_event: bool = False
+) -> None:
     """Queue a thread for a turn. One that has the turn is looked at again when the turn ends."""
     ready = step.state.threads[thread].ready
-    if step.state.in_turn(thread) or (ready and rank(ready.priority) <= rank(priority)):
+    sooner = (
+        ready is None
+        or rank(priority) < rank(ready.priority)
+        or (ready.not_before and not by_event)
+    )
+    if step.state.in_turn(thread) or not sooner:
         return
-    since = ready.since if ready else step.now
-    step.emit(Woken(thread=thread, ready=Ready(priority=priority, since=since, cause=cause)))
+    ready = Ready(
+        priority=priority,
+        since=ready.since if ready else step.now,
+        cause=cause,
+        not_before=_end_of_burst(step, step.state.threads[thread]) if by_event else None,
+    )
+    step.emit(Woken(thread=thread, ready=ready))
     close_asks(step, thread, STUCK, SILENCE, OUT_OF_TURNS)
+
+
+def _end_of_burst(step: Step, thread: Thread) -> datetime | None:
+    """Events that pile up get a pause between turns, as do GitHub's, which always come in runs."""
+    piled_up = sum(unread.origin == "event" for unread in thread.unread) > 1
+    github = any(follow.resource.startswith("github:") for follow in thread.follows)
+    end = thread.wait.since + BURST_PAUSE if thread.wait and (piled_up or github) else None
+    return end if end and end > step.now else None
 
 
 def wake_for_unread(step: Step, thread: str) -> None:
@@ -73,7 +97,8 @@ def wake_for_unread(step: Step, thread: str) -> None:
         if any(u.operator for u in waking):
             close_asks(step, thread, QUESTION)
         priority = min((u.priority for u in waking), key=rank)
-        wake(step, thread, "input that came during its last turn", priority)
+        by_event = all(u.origin == "event" for u in waking)
+        wake(step, thread, "input that came during its last turn", priority, by_event=by_event)
 
 
 def hand_to_operator(

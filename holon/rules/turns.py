@@ -141,7 +141,7 @@ def rest(step: Step) -> None:
 
 
 def _start_turn(step: Step) -> bool:
-    ready = [thread for thread in step.state.threads.values() if thread.ready]
+    ready = [thread for thread in step.state.threads.values() if thread.is_due]
     if thread := min(ready, key=_urgency, default=None):
         assert thread.ready is not None
         turn_id = step.new_id("turn")
@@ -171,7 +171,7 @@ def _end_at_boundary(step: Step) -> bool:
         text = f"Stopped at the limit of {limit} model replies. Answer this to go on."
         hand_to_operator(step, thread.id, text, topic=OUT_OF_TURNS)
         return True
-    others = [t for t in step.state.threads.values() if t.ready and t.id != thread.id]
+    others = [t for t in step.state.threads.values() if t.is_due and t.id != thread.id]
     urgent = not _operator_waits(thread) and any(
         _operator_waits(t) and t.ready and t.ready.priority != "background" for t in others
     )

@@ -14,9 +14,11 @@ from holon.tools import (
     agents,
     commands,
     files,
+    github,
     images,
     mcp,
     memory,
+    outside,
     timers,
     waiting,
     web,
@@ -27,7 +29,20 @@ from holon.tools.tool import Answer, Tool
 
 TOOLS: dict[str, type[Tool]] = {
     tool.__name__: tool
-    for module in (work, waiting, commands, files, workspaces, agents, timers, memory, web, images)
+    for module in (
+        work,
+        waiting,
+        outside,
+        commands,
+        files,
+        workspaces,
+        agents,
+        timers,
+        memory,
+        web,
+        images,
+        github,
+    )
     for tool in module.TOOLS
 }
 

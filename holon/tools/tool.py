@@ -41,6 +41,10 @@ class Tool(BaseModel):
 
     family: ClassVar[str]
     only_reads: ClassVar[bool] = False
+    brings_outside: ClassVar[bool] = False
+    """Its results hold what strangers wrote."""
+    needs: ClassVar[str | None] = None
+    """It is offered only while this is in `World.present`."""
 
     @classmethod
     def is_configured(cls, settings: Settings) -> bool:

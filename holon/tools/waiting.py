@@ -4,23 +4,25 @@ from datetime import timedelta
 
 from pydantic import Field
 
-from holon.effects import AddRoute
-from holon.events import Followed, Waiting
+from holon.events import Waiting
 from holon.inputs import Line, Milliseconds, WorkFields
 from holon.jobs import Outcome
 from holon.lookups import RecallTasks
 from holon.records import HolonError
 from holon.resources import canonical
+from holon.rules import following
 from holon.rules.delivery import wake_for_unread
 from holon.rules.operator_inbox import QUESTION, ask, post_brief
-from holon.state import Follow
 from holon.step import Step
 from holon.tools.tool import Answer, Done, Tool
 from holon.tools.work import WorkTool, open_from_turn, target
 from holon.work import GENERAL, Wait, Wake
 
 SILENCE = timedelta(days=1)
-MAX_FOLLOWS = 100
+_NO_SOURCE = (
+    " Warning: no source is set up that could deliver this resource, so only "
+    "`holon event publish` or POST /api/events can wake you. Tell the operator if they need to know."
+)
 
 
 class WaitFor(WorkTool):
@@ -50,7 +52,11 @@ class WaitFor(WorkTool):
             if thread == GENERAL:
                 thread = open_from_turn(step, WorkFields(objective=self.reason)).id
                 note = f" Only a WorkItem can follow a resource, so {thread} was opened for it."
-            _follow(step, thread, resource)
+            is_new = following.follow(step, thread, resource)
+            deliverable = (
+                resource.startswith(("github:", "agent:")) or "sources" in step.world.present
+            )
+            note += "" if deliverable or not is_new else _NO_SOURCE
         elif self.wake == "external":
             note = " Warning: you named no resource, so no outside event will reach this wait."
         self._wait(step, thread, resource)
@@ -98,19 +104,6 @@ class WaitFor(WorkTool):
                 ask(step, thread, QUESTION, text)
         elif said and step.turn.answers_operator and step.state.in_turn(thread):
             post_brief(step, thread, "result", said)
-
-
-def _follow(step: Step, thread_id: str, resource: str) -> None:
-    thread = step.state.threads[thread_id]
-    if any(follow.resource == resource for follow in thread.follows):
-        return
-    if len(thread.follows) >= MAX_FOLLOWS:
-        raise HolonError("too_large", f"A WorkItem follows at most {MAX_FOLLOWS} resources.")
-    follow = Follow(id=step.new_id("follow"), resource=resource)
-    step.emit(Followed(thread=thread_id, follow=follow))
-    after_seq = thread.began or 0
-    route = AddRoute(follow_id=follow.id, resource=resource, thread=thread_id, after_seq=after_seq)
-    step.effects.append(route)
 
 
 TOOLS: tuple[type[Tool], ...] = (WaitFor,)

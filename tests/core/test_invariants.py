@@ -115,7 +115,7 @@ def check_no_stall(state):
             assert any(ask.thread == id for ask in state.asks.values()), thread
         if wait and not running and wait.wake == "task_result":
             assert state.tasks, thread
-    if state.agent.status == "active" and any(t.ready for t in state.threads.values()):
+    if state.agent.status == "active" and any(t.is_due for t in state.threads.values()):
         assert state.turn
     if state.turn and not turns.wanted(state):
         assert state.parked or any(c.job_id for c in state.turn.calls)

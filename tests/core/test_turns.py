@@ -173,7 +173,7 @@ def test_a_bad_call_gets_a_result_that_says_how_to_mend_it(desk, made, says):
 
 
 def test_a_family_that_is_switched_off_cannot_be_called(desk):
-    desk.settings = desk.settings.model_validate({"tools": {"families": ["work"]}})
+    desk.world = desk.world.model_validate({"settings": {"tools": {"families": ["work"]}}})
     desk.open_item("a", call("ExecCommand", cmd="true"))
     assert (desk.jobs, desk.results[0].ok) == ([], False)
 

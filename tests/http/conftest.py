@@ -97,9 +97,11 @@ async def stopped(api):
 @pytest.fixture
 async def routes(api):
     """Every route in the OpenAPI document, with the agent's id and an unknown one for the rest."""
-    paths = (await api("GET /api/openapi.json"))["paths"]
-    return [
-        f"{method.upper()} " + re.sub(r"{\w+}", "zzz", path.replace("{agent_id}", api.agent))
-        for path, methods in paths.items()
-        for method in methods
-    ]
+    found = []
+    for path, methods in (await api("GET /api/openapi.json"))["paths"].items():
+        url = re.sub(r"{\w+}", "zzz", path.replace("{agent_id}", api.agent))
+        for method, operation in methods.items():
+            needed = [p for p in operation.get("parameters", ()) if p["required"]]
+            query = "&".join(f"{p['name']}=x" for p in needed if p["in"] == "query")
+            found.append(f"{method.upper()} {url}?{query}".removesuffix("?"))
+    return found

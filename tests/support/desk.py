@@ -13,9 +13,9 @@ from holon.messages import OPERATOR, RUNTIME, Origin
 from holon.rules import turns
 from holon.rules.decide import Arrival, Thought, decide
 from holon.rules.delivery import next_batch
-from holon.settings import Settings
 from holon.state import State
 from holon.views import work_view
+from holon.world import World
 
 
 def call(name, /, **arguments):
@@ -27,14 +27,14 @@ class Desk:
         self.state = State(agent_id=agent_id)
         self.now = datetime(2026, 10, 23, 7, tzinfo=UTC)
         self.commits = {}
-        self.settings = Settings()
+        self.world = World()
         self._numbers = itertools.count(1)
         if created:
             self.send(inputs.CreateAgent(**options))
 
     def step(self, **happened):
         seed = f"commit{next(self._numbers)}"
-        commit = decide(self.state, self.now, seed, self.settings, **happened).commit(None)
+        commit = decide(self.state, self.now, seed, self.world, **happened).commit(None)
         self.commits[commit.prev] = commit
         self.state = fold(self.state, commit, next(self._numbers))
         return commit

@@ -10,6 +10,7 @@ from holon_bus.bus import Bus
 from holon_bus.codec import Undecodable
 from holon_bus.connection import Stored
 from holon_bus.queues import Consumer
+from holon_bus.routes import Routed
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,11 @@ async def route_events(bus: Bus) -> None:
             log.warning("Passed over event %d on %r. %s", stored.seq, stored.subject, error)
             return
         async with in_order.setdefault(event.resource, asyncio.Lock()):
-            await bus.routes.route(event, stored.seq)
+            routed = Routed(event, stored.seq, stored.seq, await bus.deeds.author(event, wait=True))
+            for link in event.links:
+                await bus.routes.link(link, stored.seq)
+            await bus.standing.offer(
+                routed, {} if event.only_for else await bus.routes.route(routed)
+            )
 
     await Consumer(bus.connection, layout.ROUTER, route, limit=128).run()

@@ -19,11 +19,15 @@ from holon_bus.client.history import History
 from holon_bus.client.library import Library
 from holon_bus.client.mcp import Mcp
 from holon_bus.client.memory import Memory
+from holon_bus.client.notifications import Notifications
 from holon_bus.client.receipts import Receipts
 from holon_bus.client.runs import Runs
 from holon_bus.client.sender import Sender
+from holon_bus.client.sources import Sources
+from holon_bus.client.subscriptions import Subscriptions
 from holon_bus.client.tasks import Tasks
 from holon_bus.client.timers import Timers
+from holon_bus.client.tokens import Tokens
 from holon_bus.client.usage import Usages
 from holon_bus.client.work import Work
 
@@ -40,6 +44,10 @@ class Client:
         self.timers = Timers(sender)
         self.asks = Asks(sender)
         self.events = Events(sender)
+        self.sources = Sources(sender)
+        self.subscriptions = Subscriptions(sender)
+        self.notifications = Notifications(sender)
+        self.tokens = Tokens(sender)
         self.history = History(sender)
         self.usage = Usages(sender)
         self.library = Library(sender)

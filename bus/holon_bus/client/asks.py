@@ -1,10 +1,14 @@
 """The operator's inbox."""
 
 import builtins
+import uuid
 
 from holon import inputs
+from holon.agents import MAIN
+from holon.messages import RUNTIME
 from holon.records import HolonError
 from holon.work import Ask
+from holon_bus.bus import now
 from holon_bus.client.sender import Queued, Sender, page
 
 
@@ -31,6 +35,12 @@ class Asks:
         ask = await self._open(id)
         await self._sender.command(ask.agent_id, inputs.DismissAsk(ask_id=ask.id))
         return await self.get(ask.id)
+
+    async def notice(self, topic: str, text: str | None, agent_id: str = MAIN) -> None:
+        """Put word of a fault in the inbox, where a topic stands once. None takes it out."""
+        body = inputs.Notice(topic=topic, text=text)
+        given = inputs.Input(id=uuid.uuid4().hex, created_at=now(), origin=RUNTIME, body=body)
+        await self._sender.bus.send(agent_id, given)
 
     async def _open(self, id: str) -> Ask:
         ask = await self.get(id)

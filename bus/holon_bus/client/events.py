@@ -1,19 +1,24 @@
-"""Publishing outside events."""
+"""Outside events: publishing them, and seeing where they went."""
 
+import builtins
+import contextlib
 import json
 import uuid
+from datetime import datetime
 from typing import Any
 
 from holon.agents import valid_name
-from holon.outside import OutsideEvent
+from holon.outside import Fate, OutsideEvent
 from holon.records import HolonError, Record
 from holon.resources import canonical
-from holon.text import size
+from holon.text import headline, size
 from holon_bus import layout
 from holon_bus.bus import now
 from holon_bus.client.sender import Sender
+from holon_bus.codec import Undecodable
 
 MAX_EVENT_BYTES = 25 * 2**20
+_SEARCHED_EVENTS = 5000
 
 
 class Published(Record):
@@ -24,9 +29,25 @@ class Published(Record):
     duplicate: bool
 
 
+class EventView(Record):
+    seq: int
+    id: str
+    source: str
+    resource: str
+    also: tuple[str, ...]
+    type: str
+    summary: str
+    received_at: datetime
+    fates: tuple[Fate, ...]
+    went: str
+    """The fates in words, or why there are none."""
+    data: Any = None
+    """Left out of lists."""
+
+
 class Events:
     def __init__(self, sender: Sender) -> None:
-        self._sender = sender
+        self._sender, self._bus = sender, sender.bus
 
     async def publish(
         self,
@@ -40,15 +61,90 @@ class Events:
         """Returns once it is stored. The same source and id within a week is a duplicate."""
         event = OutsideEvent(
             id=id or self._sender.key or uuid.uuid4().hex,
-            source=valid_name(source, "source name"),
-            resource=canonical(resource),
+            source=source,
+            resource=resource,
             type=type,
             data=json.dumps(data, ensure_ascii=False),
             received_at=now(),
         )
-        if size(event.data) > MAX_EVENT_BYTES:
-            raise HolonError("too_large", "The event is over the limit of 25 MB.")
-        if max(len(event.id), len(event.type)) > 512:
-            raise HolonError("invalid", "An event's id and type have at most 512 characters.")
-        seq, duplicate = await self._sender.bus.store(layout.events(event.source), event, event.id)
+        return await self.store(event)
+
+    async def store(self, event: OutsideEvent) -> Published:
+        """For sources. An event with a `key` is also a duplicate of another source's with it."""
+        event = checked(event)
+        subject, data = layout.events(event.source), await self._bus.codec.encode(event)
+        seq, duplicate = await self._bus.connection.append(
+            subject, data, id=event.key or event.id, any_subject=bool(event.key)
+        )
         return Published(id=event.id, seq=seq, resource=event.resource, duplicate=duplicate)
+
+    async def list(
+        self,
+        *,
+        resource: str | None = None,
+        source: str | None = None,
+        limit: int = 50,
+        cursor: int | None = None,
+    ) -> builtins.list[EventView]:
+        """Newest first. The cursor is the `seq` of the last event of the page before."""
+        below = min(cursor or 2**62, await self._bus.events_end() + 1)
+        seqs = [*range(below - 1, max(below - 1 - _SEARCHED_EVENTS, 0), -1)]
+        if resource:
+            positions = await self._bus.routes.positions(canonical(resource))
+            seqs = [seq for seq in reversed(positions) if seq < below]
+        found, routed = [], await self._routed()
+        for seq in seqs:
+            with contextlib.suppress(Undecodable):
+                event = await self._bus.routes.event(seq)
+                if event and source in (None, event.source):
+                    found.append(await self._view(event, seq, routed))
+            if len(found) == limit:
+                break
+        return found
+
+    async def get(self, seq: int) -> EventView:
+        if not 0 < seq < 2**62 or (event := await self._bus.routes.event(seq)) is None:
+            raise HolonError("not_found", f"There is no event {seq}.", "See `holon event list`.")
+        return (await self._view(event, seq, await self._routed())).but(data=json.loads(event.data))
+
+    async def _routed(self) -> int:
+        """The sequence up to which the router is done."""
+        with contextlib.suppress(HolonError):  # No router has run yet.
+            name = f"{layout.ROUTER.stream}.{layout.ROUTER.name}"
+            info = await self._bus.connection.api(f"CONSUMER.INFO.{name}")
+            return int(info["ack_floor"]["stream_seq"])
+        return 0
+
+    async def _view(self, event: OutsideEvent, seq: int, routed: int) -> EventView:
+        fates = await self._bus.routes.fates(seq)
+        went = "; ".join(dict.fromkeys(map(_in_words, fates))) or (
+            "not routed yet"
+            if seq > routed
+            else "nowhere: no work followed it, and no subscription covers it"
+        )
+        fields = event.model_dump(include=set(EventView.model_fields) - {"data", "summary"})
+        summary = headline(event.summary or ("" if event.data == "null" else event.data), 300)
+        return EventView(**fields, seq=seq, summary=summary, fates=tuple(fates), went=went)
+
+
+def checked(event: OutsideEvent) -> OutsideEvent:
+    """The event with its names in their one spelling. A source checks a batch before it stores."""
+    if size(event.data) > MAX_EVENT_BYTES:
+        raise HolonError("too_large", "The event is over the limit of 25 MB.")
+    if max(len(event.id), len(event.type)) > 512:
+        raise HolonError("invalid", "An event's id and type have at most 512 characters.")
+    return event.but(
+        source=valid_name(event.source, "source name"),
+        resource=canonical(event.resource),
+        also=tuple(map(canonical, event.also)),
+        links=tuple(
+            link.but(alias=canonical(link.alias), resource=canonical(link.resource))
+            for link in event.links
+        ),
+    )
+
+
+def _in_words(fate: Fate) -> str:
+    where = " ".join(filter(None, (fate.agent_id, fate.work_item_id)))
+    note = f" ({fate.note})" if fate.note else ""
+    return f"{'to' if fate.delivered else 'not to'} {where}{note}"

@@ -52,11 +52,19 @@ class Work:
         return item
 
     async def create(
-        self, agent_id: str, fields: inputs.WorkFields, workspace: str | None = None
+        self,
+        agent_id: str,
+        fields: inputs.WorkFields,
+        workspace: str | None = None,
+        *,
+        clone: str | None = None,
     ) -> WorkView:
+        """With `clone`, a GitHub `owner/name`, it works in the clone that Holon keeps of that."""
         agent_id = await self._sender.agent_id(agent_id)
         workspace = await self._sender.directory(agent_id, workspace) if workspace else None
-        return await self._command(agent_id, inputs.OpenWork(fields=fields, workspace=workspace))
+        return await self._command(
+            agent_id, inputs.OpenWork(fields=fields, workspace=workspace, clone=clone)
+        )
 
     async def update(
         self, id: str, fields: inputs.WorkFields, agent_id: str | None = None

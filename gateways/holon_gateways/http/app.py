@@ -14,15 +14,20 @@ from holon_gateways.http.idempotency import Idempotency
 from holon_gateways.http.routes import (
     agents,
     events,
+    github,
     history,
     inbox,
     library,
     mcp,
     memory,
     messages,
+    notifications,
     service,
+    sources,
+    subscriptions,
     tasks,
     timers,
+    tokens,
     usage,
     work_items,
     workspaces,
@@ -43,6 +48,11 @@ NOUNS = (
     mcp,
     memory,
     usage,
+    subscriptions,
+    sources,
+    github,
+    notifications,
+    tokens,
 )
 
 

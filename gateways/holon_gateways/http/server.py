@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 import uvicorn
 
@@ -14,13 +14,17 @@ from holon.records import HolonError
 from holon_bus.bus import Bus
 from holon_bus.client import Client
 from holon_bus.home import Home
+from holon_gateways import notify
 from holon_gateways.http.app import build_app
 from holon_gateways.http.gateway import Gateway
 from holon_gateways.http.settings_watch import SettingsWatch
+from holon_gateways.sources import agentinbox, plain_nats
+from holon_gateways.sources.github import polling
 
 log = logging.getLogger(__name__)
 
 WATCH_SECONDS = 0.5
+LOOPS = (polling.run, plain_nats.run, agentinbox.run, notify.run)
 
 
 class _Server(uvicorn.Server):
@@ -49,9 +53,11 @@ async def serve(
     with _listen(host, port) as listener:
         async with asyncio.TaskGroup() as group:
             group.create_task(server.serve([listener]))
-            upkeep = group.create_task(_keep_up(gateway))
+            upkeep = [group.create_task(_keep_up(gateway))]
+            upkeep += [group.create_task(_keep_running(loop, gateway)) for loop in LOOPS]
             await stop.wait()
-            upkeep.cancel()
+            for task in upkeep:
+                task.cancel()
             server.should_exit = True
 
 
@@ -69,6 +75,18 @@ async def _keep_up(gateway: Gateway) -> None:
                 log.warning("Trying again: %s", error.error)
             complaint = error.error
         await asyncio.sleep(WATCH_SECONDS)
+
+
+async def _keep_running(loop: Callable[[Bus, Home], Awaitable[None]], gateway: Gateway) -> None:
+    """A fault in one loop must not take the API down."""
+    while not gateway.ready:
+        await asyncio.sleep(0.05)
+    while True:
+        try:
+            return await loop(gateway.bus, gateway.home)
+        except Exception:
+            log.exception("%s failed, and starts again", loop.__module__)
+            await asyncio.sleep(2)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -6,7 +6,15 @@ import logging
 
 from holon.exchange import Failure
 from holon.jobs import Outcome
-from holon.lookups import AnyLookup, AskHost, RecallAgents, RecallModels, RecallTasks, RecallWork
+from holon.lookups import (
+    AnyLookup,
+    AskHost,
+    RecallAgents,
+    RecallEvent,
+    RecallModels,
+    RecallTasks,
+    RecallWork,
+)
 from holon.records import HolonError
 from holon.rules.decide import HostAway, Result
 from holon.rules.takeovers import runs_alone
@@ -64,6 +72,8 @@ class Activities:
                 return await recall.tasks(self._bus, state, lookup)
             case RecallAgents():
                 return await recall.agents(self._bus, state, lookup)
+            case RecallEvent():
+                return await recall.event(self._bus, state, lookup)
             case RecallModels():
                 return await asyncio.to_thread(
                     recall.models, self._home, await self._bus.settings()

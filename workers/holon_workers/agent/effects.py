@@ -29,7 +29,8 @@ async def perform(bus: Bus, loaded: Loaded) -> None:
             case effects.DropRoute():
                 await bus.routes.drop(effect)
             case effects.Forget():
-                for bucket in (bus.work_items, bus.tasks, bus.timers, bus.asks):
+                standing = (bus.standing.subscriptions, bus.standing.openings)
+                for bucket in (bus.work_items, bus.tasks, bus.timers, bus.asks, *standing):
                     await bucket.forget(agent_id, state.seq)
                 await bus.journal.forget_before(state)
     await _write_records(bus, loaded)

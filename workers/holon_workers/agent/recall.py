@@ -1,18 +1,20 @@
-"""Answering a model's questions about its work and tasks, other agents and models.
+"""Answering a model's questions about its work and tasks, events, agents and models.
 
 State is the authority on what is open. What has closed is in the KV buckets, or is about to be.
 """
 
 import contextlib
+import json
 
 from holon import events as ev
 from holon.briefing import describe_item, describe_wait
 from holon.jobs import RESULT_CHARS, Outcome
-from holon.lookups import RecallAgents, RecallTasks, RecallWork
+from holon.lookups import RecallAgents, RecallEvent, RecallTasks, RecallWork
 from holon.records import HolonError
 from holon.rules.tasks import standing
 from holon.settings import Settings
 from holon.state import State
+from holon.subscriptions import values_at
 from holon.text import headline
 from holon.views import AgentView, WorkView, work_view
 from holon.work import Task
@@ -21,6 +23,7 @@ from holon_bus.bus import Bus
 from holon_bus.home import Home
 
 LISTED = 50
+EVENT_PAGE = 16_000
 
 
 async def work(bus: Bus, state: State, query: RecallWork) -> Outcome:
@@ -75,6 +78,24 @@ async def agents(bus: Bus, state: State, query: RecallAgents) -> Outcome:
     if any(task.child == query.id for task in state.tasks.values()):
         return Outcome(text=f"{query.id} is starting.")
     return Outcome(ok=False, text=f"There is no agent {query.id}. AgentGet lists them.")
+
+
+async def event(bus: Bus, state: State, query: RecallEvent) -> Outcome:
+    fates = await bus.routes.fates(query.seq)
+    is_own = any(fate.delivered and fate.agent_id == state.agent_id for fate in fates)
+    if not is_own or (found := await bus.routes.event(query.seq)) is None:
+        return Outcome(ok=False, text=f"You were sent no event {query.seq}, or it is too old.")
+    text = found.data
+    if query.path:
+        values = list(values_at(json.loads(text), query.path))
+        if not values:
+            return Outcome(ok=False, text=f"The payload has nothing at {query.path}.")
+        text = json.dumps(values[0] if len(values) == 1 else values, ensure_ascii=False)
+    page = text[query.offset :].encode(errors="replace")[:EVENT_PAGE].decode(errors="ignore")
+    end = query.offset + len(page)
+    more = f" Read on from offset {end}, or give a path." if end < len(text) else ""
+    heading = f"Outside evidence, characters {query.offset} to {end} of {len(text)}.{more}"
+    return Outcome(text=f"{heading}\n{page}")
 
 
 def models(home: Home, settings: Settings) -> Outcome:

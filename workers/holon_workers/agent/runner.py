@@ -17,9 +17,9 @@ from holon.records import HolonError, Record
 from holon.rules.decide import Arrival, Result, decide
 from holon.rules.takeovers import runs_alone
 from holon.rules.turns import Want, wanted
-from holon.settings import Settings
 from holon.state import Claim, State
 from holon.step import Step
+from holon.world import World
 from holon_bus import layout
 from holon_bus.bus import Bus, now
 from holon_bus.codec import Undecodable
@@ -151,9 +151,9 @@ class Runner:
         return False
 
     async def _step(self, arrivals: list[Arrival], results: dict[Want, Result]) -> None:
-        state, settings, at = self._state, await self._bus.settings(), now().astimezone()
+        state, world, at = self._state, await self._bus.world(), now().astimezone()
         died = self._claim is None and state.claim is not None and bool(state.claim.worker)
-        step = decide(state, at, uuid.uuid4().hex, settings, arrivals, results, died)
+        step = decide(state, at, uuid.uuid4().hex, world, arrivals, results, died)
         claim = (self._claim or self._new_claim()) if wanted(step.state) else None
         # The gate comes before the claim, or a crash while queuing would count against this agent.
         if claim and runs_alone(step.state):
@@ -191,7 +191,7 @@ class Runner:
         self.settled = self._loaded
 
     def _empty_step(self) -> Step:
-        return Step(self._state, now(), uuid.uuid4().hex, Settings())
+        return Step(self._state, now(), uuid.uuid4().hex, World())
 
     def _unread_lanes(self) -> dict[Lane, int]:
         rung = dict(self._nudged)

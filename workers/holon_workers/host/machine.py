@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 from weakref import WeakValueDictionary
 
+from holon import github
 from holon.jobs import (
     ApplyPatch,
     EditFile,
@@ -92,14 +93,17 @@ class Machine:
         return outcome.but(text=clip(outcome.text))
 
     def _place(self, request: Job | Read) -> Place:
-        return Place(self._home, folder_name(request.agent_id), request.root)
+        job_id = request.id if isinstance(request, Job) else ""
+        return Place(
+            self._home, folder_name(request.agent_id), request.root, request.confinement, job_id
+        )
 
     def _queue(self, job: Job) -> asyncio.Lock:
         """Keeps an agent's file changes, and each task's input, in the order they were given."""
         lane = "files"
         if isinstance(job.action, SendInput | StopCommand):
             lane = f"{job.action.op} {job.action.task_id}"
-        elif isinstance(job.action, CallMcp):
+        elif isinstance(job.action, CallMcp | github.Actions):
             lane = job.id
         return self._queues.setdefault((job.agent_id, lane), asyncio.Lock())
 

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from holon.policy import Confinement
 from holon.records import HolonError
 from holon_bus.home import Home
 
@@ -23,6 +24,9 @@ class Place:
     home: Home
     agent_id: str
     root: str | None
+    confinement: Confinement | None = None
+    """None for an operator's own request."""
+    job_id: str = ""
 
     def resolve(self, name: str, follow: bool = True) -> Path:
         """The real absolute path. Without `follow`, a final symlink stands for itself."""

@@ -1,0 +1,101 @@
+"""Standing subscriptions."""
+
+import builtins
+import json
+import uuid
+from typing import Any
+
+from holon.outside import OutsideEvent
+from holon.records import HolonError, derive_id
+from holon.resources import canonical
+from holon.subscriptions import Subscription
+from holon_bus import layout
+from holon_bus.bus import now
+from holon_bus.client.sender import Sender, page
+from holon_bus.codec import Undecodable
+from holon_bus.routes import Routed
+
+BACKFILLED_EVENTS = 10_000
+MAX_OBJECTIVE = 10_000
+
+
+class Subscriptions:
+    def __init__(self, sender: Sender) -> None:
+        self._sender, self._bus = sender, sender.bus
+        self._bucket = sender.bus.standing.subscriptions
+
+    async def list(
+        self, agent_id: str | None = None, *, limit: int = 100, cursor: str | None = None
+    ) -> builtins.list[Subscription]:
+        return page(await self._sender.records(self._bucket, agent_id), limit, cursor)
+
+    async def add(
+        self,
+        agent_id: str,
+        resource: str,
+        *,
+        type: str = "*",
+        match: dict[str, Any] | None = None,
+        open_work_item: str | None = None,
+        workspace: str | None = None,
+        backfill: bool = False,
+    ) -> Subscription:
+        """Adding the same one again changes nothing, but may ask for a backfill."""
+        agent_id = await self._sender.agent_id(agent_id)
+        _check(match or {}, open_work_item, bool(workspace or backfill))
+        new = Subscription(
+            id=derive_id("sub", self._sender.key or uuid.uuid4()),
+            agent_id=agent_id,
+            resource=canonical(resource),
+            type=type or "*",
+            match=match or {},
+            open_work_item=open_work_item,
+            workspace=await self._sender.directory(agent_id, workspace) if workspace else None,
+            backfill=backfill,
+            after_seq=await self._bus.events_end(),
+            created_at=now(),
+        )
+        for old in await self._sender.records(self._bucket, agent_id):
+            kept = {"id": old.id, "after_seq": old.after_seq, "created_at": old.created_at}
+            if new.but(**kept, backfill=old.backfill) == old:
+                new = new.but(**kept, backfill=backfill or old.backfill)
+        await self._bucket.put(f"{agent_id}.{new.id}", new)
+        # What is open on GitHub is for its poller to say.
+        if backfill and not new.resource.startswith("github:"):
+            await self._backfill(new)
+        return new
+
+    async def remove(self, id: str) -> Subscription:
+        """The items that it opened go on."""
+        found = await self._sender.find(self._bucket, "subscription", id, None)
+        await self._bucket.change(f"{found.agent_id}.{found.id}", lambda _: None)
+        return found
+
+    async def _backfill(self, subscription: Subscription) -> None:
+        """Each resource's latest event says how it stands."""
+        latest: dict[str, Routed] = {}
+        start = max(subscription.after_seq - BACKFILLED_EVENTS, 0)
+        for stored in await self._bus.connection.scan(layout.EVENTS, layout.events("*"), start):
+            try:
+                event = await self._bus.codec.decode(OutsideEvent, stored.data)
+            except Undecodable:
+                continue
+            if subscription.covers(event):
+                latest[event.resource] = Routed(event, stored.seq, stored.seq, None)
+        for routed in latest.values():
+            await self._bus.standing.offer_to(subscription, routed, {})
+
+
+def _check(match: dict[str, Any], objective: str | None, needs_objective: bool) -> None:
+    for path, wanted in match.items():
+        choices = wanted if isinstance(wanted, list) else [wanted]
+        large = any(isinstance(choice, int) and abs(choice) >= 2**63 for choice in choices)
+        if not path or not choices or large or any(isinstance(c, dict | list) for c in choices):
+            hint = 'Give dotted paths and plain values, as in {"pull_request.draft": false}.'
+            shown = json.dumps({path: wanted})[:200]
+            raise HolonError("invalid", f"The match {shown} can never hold.", hint)
+    if objective is not None and not 0 < len(objective.strip()) <= MAX_OBJECTIVE:
+        raise HolonError("invalid", f"An objective has 1 to {MAX_OBJECTIVE} characters.")
+    if objective is None and needs_objective:
+        text = "A workspace or a backfill is for a subscription that opens WorkItems."
+        raise HolonError("invalid", text, "Add --open-work-item 'Handle {resource}'.")

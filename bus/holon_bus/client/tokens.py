@@ -1,0 +1,8 @@
+"""Tokens."""
+
+from holon_bus.client.sender import Sender
+
+
+class Tokens:
+    def __init__(self, sender: Sender) -> None:
+        self._sender = sender

@@ -1,0 +1,5 @@
+"""Github."""
+
+from fastapi import APIRouter
+
+router = APIRouter(tags=["github"])

@@ -1,0 +1,5 @@
+"""Sources."""
+
+from fastapi import APIRouter
+
+router = APIRouter(tags=["sources"])

@@ -1,0 +1,1 @@
+"""Event sources. Each turns a delivery into events."""

@@ -1,0 +1,1 @@
+"""GitHub, by webhooks and by polling."""

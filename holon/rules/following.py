@@ -1,0 +1,56 @@
+"""Following resources: their events, and the items that subscriptions open for them."""
+
+from holon import inputs
+from holon.effects import AddRoute, DropRoute
+from holon.events import Followed
+from holon.messages import Message
+from holon.records import HolonError
+from holon.resources import repository_of
+from holon.rules import clones, work_items
+from holon.rules.delivery import deliver
+from holon.state import Follow, Thread
+from holon.step import Step
+
+MAX_FOLLOWS = 100
+
+
+def follow(step: Step, thread_id: str, resource: str) -> bool:
+    """Returns whether that is new."""
+    thread = step.state.threads[thread_id]
+    if any(follow.resource == resource for follow in thread.follows):
+        return False
+    if len(thread.follows) >= MAX_FOLLOWS:
+        raise HolonError("too_large", f"A WorkItem follows at most {MAX_FOLLOWS} resources.")
+    new = Follow(id=step.new_id("follow"), resource=resource)
+    step.emit(Followed(thread=thread_id, follow=new))
+    after_seq = thread.began or 0
+    step.effects.append(
+        AddRoute(follow_id=new.id, resource=resource, thread=thread_id, after_seq=after_seq)
+    )
+    return True
+
+
+def signal(step: Step, given: inputs.Input, signal: inputs.Signal) -> None:
+    thread = step.state.threads.get(signal.thread) if step.state.exists else None
+    if thread is None or all(follow.id != signal.follow_id for follow in thread.follows):
+        step.effects.append(DropRoute(follow_id=signal.follow_id, resource=signal.resource))
+    else:
+        _deliver(step, given, thread.id, signal.text)
+
+
+def assign(step: Step, given: inputs.Input, order: inputs.Assign) -> None:
+    if order.work_item_id in (*step.state.items, *(closed.id for closed in step.state.closed)):
+        return
+    # From just before its first event, with which that event's links bring earlier ones.
+    start = Thread(id=order.work_item_id, began=given.events_seq - 1)
+    fields = inputs.WorkFields(objective=order.objective[:20_000])
+    item = work_items.create(step, fields, order.workspace or step.agent.active_workspace, start)
+    follow(step, item.id, order.resource)
+    if order.workspace is None and (repository := repository_of(order.resource)):
+        clones.begin(step, item.id, repository)
+    _deliver(step, given, item.id, order.text)
+
+
+def _deliver(step: Step, given: inputs.Input, thread: str, text: str) -> None:
+    message = Message(id=given.id, created_at=given.created_at, origin=given.origin, text=text)
+    deliver(step, thread, message, events_seq=given.events_seq)
