@@ -141,7 +141,7 @@ def test_a_deleted_agents_is_dropped_after_its_last_task(desk):
     server = serve(desk, item_in_tree(desk))
     desk.send(inputs.Control(action="delete"))
     assert not drops(desk)
-    step = Step(desk.state, desk.now, "seed", desk.settings)
+    step = Step(desk.state, desk.now, "seed", desk.world)
     tasks.record_output(step, desk.state.tasks[server], Output(ending=Ending(status="cancelled")))
     workspaces.tidy(step)
     assert [effect.job.action.path for effect in step.effects] == [TREE]
