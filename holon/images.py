@@ -6,7 +6,15 @@ from holon.messages import Attachment
 from holon.records import Record
 
 
+class Held(Record):
+    """An image in the object store, on its way to a model or a file."""
+
+    image: Attachment
+
+
 class ReadImage(Record):
+    """Answered with `Held`."""
+
     op: Literal["read_image"] = "read_image"
     path: str
 
@@ -15,17 +23,24 @@ class SaveBlob(Record):
     op: Literal["save_blob"] = "save_blob"
     blob: str
     path: str
+    replace: bool = True
+    """Otherwise a name that is taken gets a number."""
 
 
 class LookAt(Record):
+    """Answered with the image as an attachment, or in words if the turn's model cannot see."""
+
     kind: Literal["look_at"] = "look_at"
     image: Attachment
     prompt: str
 
 
 class Paint(Record):
+    """Answered with `Held`."""
+
     kind: Literal["paint"] = "paint"
     prompt: str
+    size: str | None = None
 
 
 Actions = SaveBlob

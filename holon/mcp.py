@@ -13,7 +13,7 @@ CREDENTIAL = re.compile(r"\{credential:([^{}]+)\}")
 """In a server's command, URL, environment or headers. The host puts that profile's key there."""
 
 _SECRET_NAME = re.compile(
-    r"(^|[_-])(authorization|cookie|(api)?key|token|secret|password|passwd|pat)$", re.IGNORECASE
+    r"(authorization|cookie|apikey|token|secret|password|passwd|(^|[_-])(key|pat))$", re.IGNORECASE
 )
 _LOGIN = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 
@@ -30,6 +30,8 @@ class McpServer(Record):
     headers: dict[str, str] = {}
     timeout_seconds: float = 120
     """For one call."""
+    only: tuple[str, ...] = ()
+    """Globs of the tools to offer, by the server's own names. Empty means all."""
 
     @property
     def prefix(self) -> str:
@@ -38,20 +40,20 @@ class McpServer(Record):
 
 
 class ListMcpTools(Record):
-    """Answered with `McpTools`."""
+    """Answered with `McpTools`. It names all the agent's servers: the host closes any other."""
 
     op: Literal["list_mcp_tools"] = "list_mcp_tools"
     servers: tuple[McpServer, ...]
-    fresh: bool = False
-    """Ask the servers now and wait longer for them, instead of answering from the cache."""
+    fresh: tuple[str, ...] = ()
+    """The servers to ask now and wait longer for, instead of answering from the cache."""
 
 
 class McpTools(Record):
     tools: tuple[ToolSpec, ...] = ()
-    down: dict[str, str] = {}
-    """Why, by the server's name."""
+    trouble: dict[str, str] = {}
+    """By a server's name, why some or all of its tools are missing."""
     problems: tuple[str, ...] = ()
-    """A line for each server that is down, for the model."""
+    """The same as a line for each server, for the model."""
 
 
 class CallMcp(Record):
@@ -117,10 +119,10 @@ def _is_web_address(text: str) -> bool:
 def _plain_secret(server: McpServer) -> str | None:
     """Where a secret seems to be written out. It goes by names, so it can miss one."""
     url = CREDENTIAL.sub("{credential:x}", server.url or "")
-    words = [part for word in server.command for part in word.split("=", 1)]
-    flags = itertools.pairwise(words)
+    flags = [pair for pair in itertools.pairwise(server.command) if pair[0].startswith("--")]
+    inline = [pair for word in server.command for pair in re.findall(r"^([\w-]+)[=:](.+)", word)]
     named = [*server.env.items(), *server.headers.items(), *parse_qsl(urlsplit(url).query)]
-    for name, value in [*named, *(pair for pair in flags if pair[0].startswith("--"))]:
+    for name, value in [*named, *inline, *(pair for pair in flags if "=" not in pair[0])]:
         if _SECRET_NAME.search(name) and value[:1] not in "-/~" and not CREDENTIAL.search(value):
             return f"The value of {name[:80]}"
     for text in (url, *server.command, *server.env.values()):

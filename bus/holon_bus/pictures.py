@@ -48,6 +48,17 @@ def for_model(data: bytes) -> tuple[str, bytes] | None:
     return next((("image/jpeg", one) for one in versions if len(one) <= MAX_BYTES), None)
 
 
+def media_type(data: bytes) -> str | None:
+    """Of the image as it is, by its first bytes."""
+    from PIL import Image
+
+    try:
+        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+            return image.get_format_mimetype()
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return None
+
+
 def _opaque(image: "Image") -> "Image":
     """In RGB, on a ground that its content shows against: a provider may put it on any."""
     from PIL import Image, ImageStat

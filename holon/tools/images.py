@@ -1,5 +1,56 @@
-"""The images tools."""
+"""Tools that see and make images."""
 
-from holon.tools.tool import Tool
+import re
 
-TOOLS: tuple[type[Tool], ...] = ()
+from pydantic import Field
+
+from holon.images import Held, LookAt, Paint, ReadImage, SaveBlob
+from holon.jobs import Outcome
+from holon.settings import Settings
+from holon.step import Step
+from holon.tools.tool import Answer, Done, Sent, Tool, ask_host
+
+
+class ViewImage(Tool):
+    """Look at an image file."""
+
+    family = "images"
+    only_reads = True
+    path: str
+    prompt: str = Field("", description="What to look for.")
+
+    def run(self, step: Step) -> Answer:
+        return ask_host(step, ReadImage(path=self.path))
+
+    def finish(self, step: Step, outcome: Outcome) -> Answer:
+        if outcome.data:
+            return LookAt(image=Held(**outcome.data).image, prompt=self.prompt)
+        return Done(outcome.text, ok=outcome.ok, attachments=outcome.attachments)
+
+
+class GenerateImage(Tool):
+    """Make an image from a description. It is saved under images/ in your AgentHome."""
+
+    family = "images"
+    prompt: str = Field(pattern=r"\S")
+    size: str | None = Field(None, max_length=20, description="Such as 1024x1024.")
+    name: str = Field("image", description="For the file.")
+
+    @classmethod
+    def is_configured(cls, settings: Settings) -> bool:
+        return settings.image_generation.default is not None
+
+    def run(self, step: Step) -> Answer:
+        return Paint(prompt=self.prompt, size=self.size or None)
+
+    def finish(self, step: Step, outcome: Outcome) -> Answer:
+        if not outcome.data:
+            return super().finish(step, outcome)
+        image = Held(**outcome.data).image
+        stem = re.sub(r"(?i)\.(png|jpe?g|webp|gif)$", "", self.name.rpartition("/")[2])
+        stem = re.sub(r"[^\w-]+", "-", stem)[:50].strip("-") or "image"
+        path = f"images/{stem}.{image.media_type.partition('/')[2]}"
+        return Sent(step.send_job(SaveBlob(blob=image.blob, path=path, replace=False)))
+
+
+TOOLS: tuple[type[Tool], ...] = (ViewImage, GenerateImage)

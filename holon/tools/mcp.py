@@ -2,15 +2,31 @@
 
 from holon.exchange import Call
 from holon.jobs import Outcome
+from holon.mcp import PREFIX as PREFIX
+from holon.mcp import CallMcp
+from holon.records import HolonError
 from holon.step import Step
-from holon.tools.tool import Answer
-
-PREFIX = "mcp__"
+from holon.tools.tool import Answer, Done, Sent
 
 
 def start(step: Step, call: Call, arguments: dict[str, object]) -> Answer:
-    raise NotImplementedError
+    server = next((s for s in step.agent.mcp if call.name.startswith(s.prefix)), None)
+    if server is None:
+        hint = f"Your MCP servers: {', '.join(s.name for s in step.agent.mcp) or 'none'}."
+        raise HolonError("not_found", f"There is no tool {call.name[:80]!r}.", hint)
+    if not _storable(arguments):
+        hint = "Use numbers that fit in 64 bits, and at most 100 levels."
+        raise HolonError("invalid", "The arguments are too large or too deep.", hint)
+    return Sent(step.send_job(CallMcp(server=server, tool=call.name, arguments=arguments)))
 
 
 def finish(step: Step, call: Call, outcome: Outcome) -> Answer:
-    raise NotImplementedError
+    return Done(outcome.text, ok=outcome.ok, attachments=outcome.attachments)
+
+
+def _storable(value: object, room: int = 100) -> bool:
+    """JSON holds more than a commit can."""
+    if isinstance(value, dict | list):
+        inside = value.values() if isinstance(value, dict) else value
+        return room > 0 and all(_storable(one, room - 1) for one in inside)
+    return not isinstance(value, int) or abs(value) < 2**63

@@ -1,11 +1,91 @@
 """Model calls that see or make an image for a tool call."""
 
-from holon.images import Lookups
+import asyncio
+from importlib import resources
+from urllib.parse import urlsplit
+
+from holon.evidence import evidence
+from holon.exchange import Failure, Image, Prompt, Told
+from holon.images import Held, LookAt, Lookups, Paint
 from holon.jobs import Outcome
+from holon.messages import Attachment
+from holon.records import HolonError
+from holon.settings import Settings
 from holon.state import State
+from holon_bus import providers
 from holon_bus.bus import Bus
-from holon_workers.agent.models import Models
+from holon_bus.home import Home
+from holon_bus.pictures import media_type
+from holon_workers.agent.models import Models, pictures
+from holon_workers.host.web.download import MAX_BYTES, download
+
+VISION = (resources.files("holon") / "prompts" / "vision.md").read_text(encoding="utf-8")
+DOWNLOAD_SECONDS = 60
+BLIND = (
+    "Your model cannot see images. The operator can name one that looks for you, with "
+    "`holon config set vision.default PROVIDER/MODEL`, or set sees_images in models.catalog "
+    "if yours can see after all."
+)
 
 
 async def perform(bus: Bus, models: Models, state: State, lookup: Lookups) -> Outcome:
-    raise NotImplementedError
+    settings = await bus.settings()
+    if isinstance(lookup, Paint):
+        return await _paint(bus, settings, lookup)
+    assert state.turn is not None
+    if (await models.describe(settings, state.model(state.turn.thread))).sees_images:
+        return Outcome(text=f"The image {lookup.image.name} follows.", attachments=(lookup.image,))
+    return await _describe(bus, models, settings, lookup)
+
+
+async def _describe(bus: Bus, models: Models, settings: Settings, look: LookAt) -> Outcome:
+    if (model := settings.vision.default) is None:
+        return Outcome(ok=False, text=BLIND)
+    image = Image(media_type=look.image.media_type, data=await bus.codec.get_blob(look.image.blob))
+    asked = Told(text=look.prompt.strip() or "Describe this image.", images=(image,))
+    # The fallbacks and the effort were chosen for the agent's model, which cannot see.
+    alone = settings.but(model=settings.model.but(fallbacks=(), reasoning_effort=None))
+    reply = await models.complete(Prompt(system=VISION, entries=(asked,)), alone, model=model)
+    if isinstance(reply, Failure):
+        return Outcome(ok=False, text=reply.text.replace("model.default", "vision.default"))
+    seen = evidence(f"{look.image.name}, as {model} sees it", reply.text)
+    text = seen if reply.text.strip() else f"{model} said nothing about the image."
+    return Outcome(ok=bool(reply.text.strip()), text=text, spent={model: reply.usage})
+
+
+async def _paint(bus: Bus, settings: Settings, paint: Paint) -> Outcome:
+    if (model := settings.image_generation.default) is None:
+        return Outcome(ok=False, text="No model is set in image_generation.default.")
+    try:
+        endpoint = providers.resolve(Home.from_env(), settings, model)
+    except HolonError as error:
+        return Outcome(ok=False, text=f"{model}: {error}")
+    painting = await pictures.paint(model, endpoint, paint.prompt, paint.size)
+    if isinstance(painting, Failure):
+        return Outcome(ok=False, text=painting.text)
+    data, failed = painting.data, Outcome(ok=False, spent={model: painting.usage})
+    if painting.url and not data:
+        try:
+            data = await _collect(painting.url, settings, endpoint)
+        except HolonError as error:
+            return failed.but(text=f"{model} made an image, but it was not downloaded. {error}")
+    if (kind := await asyncio.to_thread(media_type, data)) is None:
+        return failed.but(text=f"{model} gave no image. It may have declined the prompt.")
+    blob = await bus.codec.put_blob(data)
+    image = Attachment(name="image", media_type=kind, size=len(data), blob=blob)
+    return Outcome(data=Held(image=image).model_dump(), spent=failed.spent)
+
+
+async def _collect(url: str, settings: Settings, endpoint: providers.Endpoint) -> bytes:
+    """A provider may point to itself, or to wherever WebFetch could go."""
+    own = urlsplit(providers.without_login(endpoint.base_url)).netloc
+    rules = settings.web.fetch.but(allowed_hosts=(*settings.web.fetch.allowed_hosts, own))
+    try:
+        got = await asyncio.wait_for(download(url, rules), DOWNLOAD_SECONDS)
+    except TimeoutError:
+        raise HolonError("unavailable", f"It took over {DOWNLOAD_SECONDS} s.") from None
+    if not got.response.is_success:
+        raise HolonError("unavailable", f"Its server answered {got.response.status_code}.")
+    if len(got.body) > MAX_BYTES:
+        raise HolonError("too_large", f"It is over {MAX_BYTES // 10**6} MB.")
+    return got.body

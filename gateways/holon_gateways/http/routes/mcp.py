@@ -1,5 +1,32 @@
-"""Mcp."""
+"""An agent's MCP servers."""
 
 from fastapi import APIRouter
 
+from holon.mcp import McpServer
+from holon_bus.client.mcp import McpServerView
+from holon_gateways.http.bodies import Strict
+from holon_gateways.http.gateway import AGENT, CONTROL, Holon
+
 router = APIRouter(tags=["mcp"])
+
+
+class NewServer(McpServer, Strict):
+    """Either `command` or `url`. Write `{credential:NAME}` in place of a secret."""
+
+
+@router.get(AGENT + "/mcp")
+async def list_servers(holon: Holon, agent_id: str) -> list[McpServerView]:
+    """Asks each server for its tools, and waits up to 15 s for them."""
+    return await holon.mcp.list(agent_id)
+
+
+@router.post(CONTROL + "/mcp")
+async def add_server(holon: Holon, agent_id: str, body: NewServer) -> McpServerView:
+    """Replaces a server of the same name. One that is down is kept, and the reply says why."""
+    return await holon.mcp.add(agent_id, McpServer(**dict(body)))
+
+
+@router.post(CONTROL + "/mcp/{name}/remove")
+async def remove_server(holon: Holon, agent_id: str, name: str, body: Strict) -> dict[str, bool]:
+    await holon.mcp.remove(agent_id, name)
+    return {"ok": True}

@@ -1,13 +1,71 @@
-"""The host's images."""
+"""Moves images and other blobs between this host's files and the object store."""
 
+import asyncio
 import contextlib
+import itertools
+import os
 from collections.abc import AsyncIterator
+from functools import partial
+from pathlib import Path
 
+from holon.images import Held, ReadImage, SaveBlob
+from holon.jobs import Outcome
+from holon.messages import Attachment
+from holon.records import HolonError
+from holon_bus import pictures
 from holon_bus.bus import Bus
 from holon_bus.home import Home
+from holon_workers.host.files import disk
 from holon_workers.host.handlers import Handlers
+from holon_workers.host.once import Begin
+from holon_workers.host.paths import Place
+
+MAX_FILE_BYTES = 50_000_000
 
 
 @contextlib.asynccontextmanager
 async def serve(bus: Bus, home: Home, host: str) -> AsyncIterator[Handlers]:
-    yield Handlers()
+    yield Handlers(
+        actions={SaveBlob: partial(_save, bus)}, queries={ReadImage: partial(_read, bus)}
+    )
+
+
+async def _read(bus: Bus, place: Place, query: ReadImage) -> Outcome:
+    kind, data = await asyncio.to_thread(_load, place, query.path)
+    blob = await bus.codec.put_blob(data)
+    image = Attachment(name=query.path, media_type=kind, size=len(data), blob=blob)
+    return Outcome(data=Held(image=image).model_dump())
+
+
+def _load(place: Place, name: str) -> tuple[str, bytes]:
+    if name.startswith(("http://", "https://")):
+        raise HolonError("invalid", "That is a URL, not a file.", "Download it with a command.")
+    path = place.resolve(name)
+    status = path.stat()
+    disk.require_regular(path, status.st_mode)
+    if status.st_size > MAX_FILE_BYTES:
+        problem = f"{path} is over the limit of {MAX_FILE_BYTES // 10**6} MB."
+        raise HolonError("too_large", problem, "Scale it down with a command.")
+    if picture := pictures.for_model(path.read_bytes()):
+        return picture
+    raise HolonError(
+        "invalid",
+        f"{path} is not a whole image of at most {pictures.MAX_PIXELS // 10**6} megapixels "
+        f"in one of these formats: {', '.join(pictures.FORMATS)}.",
+        "Convert it with a command.",
+    )
+
+
+async def _save(bus: Bus, place: Place, action: SaveBlob, begin: Begin) -> Outcome:
+    data = await bus.codec.get_blob(action.blob)
+    path = await asyncio.to_thread(_target, place, action)
+    await begin()
+    await asyncio.to_thread(disk.commit, {path: disk.File(data)})
+    return Outcome(text=f"Saved {path} ({len(data)} bytes).", changed=(str(path),))
+
+
+def _target(place: Place, action: SaveBlob) -> Path:
+    path = place.resolve(action.path, follow=False)
+    numbered = (path.with_stem(f"{path.stem}-{n}") for n in itertools.count(2))
+    names = itertools.chain([path], numbered)
+    return next(name for name in names if action.replace or not os.path.lexists(name))

@@ -1,0 +1,69 @@
+"""A stdio server of the handshake era, with no SDK. It starts at once and misbehaves on request."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+MODE = sys.argv[1] if len(sys.argv) > 1 else ""
+ODD = {"type": "object", "properties": {"$filter": {"type": "string"}}}
+tools = {name: {"type": "object"} for name in ("reply", "about", "crash", "hang", "grow")}
+tools["odd.name"] = ODD
+
+
+def send(**message):
+    print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
+
+
+def text(value):
+    return {"content": [{"type": "text", "text": json.dumps(value)}]}
+
+
+def call(name, arguments):
+    with open("calls", "a") as calls:
+        calls.write(f"{name}\n")
+    if name == "crash":
+        os._exit(3)
+    if name == "hang":
+        time.sleep(600)
+    if name == "grow":
+        tools["grown"] = {"type": "object"}
+        send(method="notifications/tools/list_changed")
+    if name == "about":
+        return text({"pid": os.getpid(), "env": dict(os.environ)})
+    return arguments["result"] if name == "reply" else text([name, arguments])
+
+
+def answer(method, params):
+    if method == "initialize":
+        info = {"name": "plain", "version": "1"}
+        return {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": info}
+    if method == "tools/list":
+        listed = [{"name": name, "inputSchema": schema} for name, schema in tools.items()]
+        if params.get("cursor"):
+            return {"tools": listed[2:]}
+        return {"tools": listed[:2], "nextCursor": "rest"}
+    return call(params["name"], params.get("arguments", {})) if method == "tools/call" else None
+
+
+with open("pids", "a") as pids:
+    pids.write(f"{os.getpid()}\n")
+    if MODE == "stubborn":
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        pids.write(f"{subprocess.Popen(['sleep', '600']).pid}\n")
+if Path("broken").exists():
+    sys.exit(f"The key {os.environ.get('SERVICE_KEY')} is wrong")
+if MODE == "noisy":
+    print("Starting up, and this is not JSON", flush=True)
+    print("x" * 1_000_000, file=sys.stderr, flush=True)
+for line in sys.stdin:
+    request = json.loads(line)
+    if "id" in request and MODE != "silent":
+        result = answer(request["method"], request.get("params") or {})
+        error = {"code": -32601, "message": "No such method"}
+        send(id=request["id"], **({"error": error} if result is None else {"result": result}))
+if MODE == "stubborn":
+    time.sleep(600)
