@@ -1,8 +1,86 @@
-"""Sources."""
+"""The registry of sources."""
 
+import builtins
+import secrets
+
+from holon.agents import valid_name
+from holon.records import HolonError
+from holon.sources import Kind, Source, SourceView
+from holon_bus.buckets import Bucket
+from holon_bus.bus import now
 from holon_bus.client.sender import Sender
+
+MAX_SECRET = 1024
 
 
 class Sources:
     def __init__(self, sender: Sender) -> None:
-        self._sender = sender
+        self._bus = bus = sender.bus
+        self._bucket = Bucket(bus.connection, bus.codec, "sources", Source)
+
+    async def list(self, limit: int = 1000, cursor: str | None = None) -> builtins.list[SourceView]:
+        """By name, without their secrets. The cursor is the last name of the page before."""
+        return [source.view for source in await self.all() if source.name > (cursor or "")][:limit]
+
+    async def all(self) -> builtins.list[Source]:
+        """With their secrets, for the code that serves them."""
+        return sorted((await self._bucket.all()).values(), key=lambda source: source.name)
+
+    async def get(self, name: str) -> Source:
+        if source := await self._bucket.get(valid_name(name, "source name")):
+            return source
+        raise HolonError("not_found", f"There is no source {name}.", "See `holon source list`.")
+
+    async def add(
+        self,
+        name: str,
+        kind: Kind,
+        secret: str | None = None,
+        *,
+        resource: str = "",
+        type: str = "",
+        event_id: str = "",
+        address: str = "",
+    ) -> Source:
+        """Without a secret, one is generated."""
+        # Hex digits are also base64, as Standard Webhooks wants, and need no quoting in a URL.
+        generated = ("whsec_" if kind == "webhook" else "") + secrets.token_hex(24)
+        source = Source(
+            name=valid_name(name, "source name"),
+            kind=kind,
+            secret=generated if secret is None else secret,
+            resource=resource,
+            type=type,
+            event_id=event_id,
+            address=address,
+            created_at=now(),
+        )
+        _check(source)
+
+        def added(old: Source | None) -> Source:
+            if old:
+                hint = f"To change it, first `holon source remove {old.name}`."
+                raise HolonError("conflict", f"There is a source {old.name} already.", hint)
+            return source
+
+        await self._bucket.change(source.name, added)
+        await self._note_presence()
+        return source
+
+    async def remove(self, name: str) -> SourceView:
+        """Its events stay."""
+        source = await self.get(name)
+        await self._bucket.change(source.name, lambda _: None)
+        await self._note_presence()
+        return source.view
+
+    async def _note_presence(self) -> None:
+        # Looks again after writing, in case another change came in between.
+        noted = None
+        while (present := any(source.kind != "github" for source in await self.all())) != noted:
+            await self._bus.note_present("sources", noted := present)
+
+
+def _check(source: Source) -> None:
+    if not (0 < len(source.secret) <= MAX_SECRET and source.secret.isprintable()):
+        raise HolonError("invalid", f"A secret is one line of 1 to {MAX_SECRET} characters.")

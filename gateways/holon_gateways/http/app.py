@@ -75,6 +75,7 @@ def build_app(gateway: Gateway) -> FastAPI:
     )
     app.state.gateway = gateway
     app.include_router(service.open_router)
+    app.include_router(sources.open_router)
     for noun in NOUNS:
         # This only describes the token in the OpenAPI document. The guard checks it.
         app.include_router(noun.router, dependencies=[Depends(HTTPBearer(auto_error=False))])

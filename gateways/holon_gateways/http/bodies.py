@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from holon.records import HolonError
 from holon_bus.config_files import decode
+from holon_gateways.http.errors import DELIVERY_PATHS
 
 MAX_BYTES = 25 * 2**20
 MAX_DEPTH = 100
@@ -55,11 +56,12 @@ class JsonBodies:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] in ("GET", "HEAD") or not scope["path"].startswith("/api/"):
+        is_api = scope["path"].startswith("/api/") and not DELIVERY_PATHS.match(scope["path"])
+        if scope["method"] in ("GET", "HEAD") or not is_api:
             return await self._app(scope, receive, send)
         request = Request(scope, receive)
-        request.state.body = body = await _read(request) or b"{}"
-        _check(body)
+        request.state.body = body = await read_body(request) or b"{}"
+        read_json(body)
         # `curl -d` calls everything a form.
         MutableHeaders(scope=scope)["content-type"] = "application/json"
         unread: list[Message] = [{"type": "http.request", "body": body}]
@@ -70,7 +72,7 @@ class JsonBodies:
         return await self._app(scope, replay, send)
 
 
-async def _read(request: Request) -> bytes:
+async def read_body(request: Request) -> bytes:
     # A prompt has room for its text, and for 25 MB of attachments in base64.
     limit = MAX_BYTES * 3 // 2 if request.scope["path"].endswith("/prompt") else MAX_BYTES
     too_large = HolonError("too_large", "The body is over the limit of 25 MB.", "Send less.")
@@ -84,14 +86,16 @@ async def _read(request: Request) -> bytes:
     return bytes(body)
 
 
-def _check(body: bytes) -> None:
+def read_json(body: bytes) -> Any:
     too_deep = f"is nested deeper than the limit of {MAX_DEPTH} levels"
     try:
         text = decode(body)
         value = json.loads(text, parse_constant=_finite, parse_float=_finite, parse_int=_whole)
         if "\\ud" in text or "\\uD" in text:
             json.dumps(value, ensure_ascii=False).encode()
-        fault = too_deep if _is_too_deep(value) else None
+        if not _is_too_deep(value):
+            return value
+        fault = too_deep
     except UnicodeDecodeError as error:
         fault = f"is not UTF-8, at byte {error.start}"
     except UnicodeEncodeError:
@@ -103,8 +107,7 @@ def _check(body: bytes) -> None:
         fault = too_deep
     except ValueError as error:
         fault = str(error)
-    if fault:
-        raise HolonError("invalid", f"The body {fault}.", "Send one JSON value in UTF-8.")
+    raise HolonError("invalid", f"The body {fault}.", "Send one JSON value in UTF-8.")
 
 
 def _finite(text: str) -> float:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Mapping
 
 from fastapi.exceptions import RequestValidationError
@@ -13,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from holon.records import HolonError, Record, explain
 from holon.text import clip, headline
+from holon_gateways.sources.delivery import BadSignatureError
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,8 @@ STATUS = {
     "unavailable": 503,
 }
 CAUGHT_BY_FASTAPI = (HTTPException, RequestValidationError)
+DELIVERY_PATHS = re.compile(r"/api/hooks/[^/]*|(/api)?/callbacks/(wake|enqueue)/")
+"""Where outsiders deliver, with credentials of their own. The rest of such a path is a secret."""
 _SEE_ROUTES = "GET /api/openapi.json describes every route."
 
 
@@ -48,10 +52,14 @@ def refusal(
 
 
 async def handle(request: Request, error: BaseException) -> Response:
-    route = headline(f"{request.method} {request.scope['path']}")
+    public = DELIVERY_PATHS.match(path := request.scope["path"])
+    route = headline(f"{request.method} {public[0] if public else path}")
     match error:
         case HolonError():
             return refusal(error.code, error.error, error.hint)
+        case BadSignatureError():
+            text = str(error) or "The signature is missing or wrong."
+            return refusal("unauthorized", text, "The sender needs this source's secret.")
         case RequestValidationError() | ValidationError():
             return refusal("invalid", f"{explain(error.errors())}.", _SEE_ROUTES)
         case HTTPException(status_code=404):

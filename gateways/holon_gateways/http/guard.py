@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from holon_gateways.http.errors import refusal
+from holon_gateways.http.errors import DELIVERY_PATHS, refusal
 from holon_gateways.http.gateway import Gateway
 
 OPEN_PATHS = {"/healthz"}
@@ -30,6 +30,8 @@ class Guard:
         await (self._objection(scope) or self._app)(scope, receive, send)
 
     def _objection(self, scope: Scope) -> Response | None:
+        if DELIVERY_PATHS.match(scope["path"]):
+            return None
         headers = Headers(scope=scope)
         # Any port will do for the Host, since a tunnel or a container changes it.
         if (port := self._port_if_ours(headers.get("host", ""))) is None:
