@@ -17,6 +17,7 @@ from holon_bus.server.embedded import bus_url
 from holon_gateways.daemon import control
 from holon_gateways.daemon.endpoint import local_endpoint
 from support.bus import server_binary
+from support.github_outage import outage_url
 from support.host import stop_commands
 from support.scripted_model import ScriptedModel
 
@@ -42,8 +43,17 @@ class System:
         self.env |= {f"GIT_{who}_EMAIL": "test@example.com" for who in ("AUTHOR", "COMMITTER")}
         self._workers = []
         set_setting(self.home, "bus.server_binary", str(server_binary()))
+        self._keep_from_github(folder / "bin")
         if model:
             model.configure(self.home)
+
+    def _keep_from_github(self, programs):
+        """Following a `github:` resource starts the poller, and `gh` may hold a real login."""
+        set_setting(self.home, "github.api_url", outage_url())
+        programs.mkdir(exist_ok=True)
+        (programs / "gh").write_text("#!/bin/sh\nexit 1\n")
+        (programs / "gh").chmod(0o755)
+        self.env["PATH"] = f"{programs}{os.pathsep}{self.env.get('PATH', os.defpath)}"
 
     def __enter__(self):
         return self
