@@ -5,12 +5,14 @@ from datetime import datetime
 from typing import Literal
 
 from holon.mcp import McpServer
+from holon.policy import Bound, Policy
 from holon.records import HolonError, Record
 from holon.settings import Effort
 from holon.worktrees import Managed
 
 MAIN = "main"
 DEFAULT_HOST = "local"
+_DEFAULT_POLICY = Policy()
 
 
 def valid_name(name: str, what: str = "agent id") -> str:
@@ -37,6 +39,8 @@ class Parent(Record):
     task_id: str
     work_item_id: str
     """The child's own item, whose report is that task's result."""
+    worktree: Managed | None = None
+    """The one that the parent made for it, and tidies with its own item."""
 
 
 class Agent(Record):
@@ -47,11 +51,38 @@ class Agent(Record):
     effort: Effort | None = None
     template: str | None = None
     mcp: tuple[McpServer, ...] = ()
-    makers: tuple[str, ...] = ()
-    """The agents that it descends from, the first of which an operator made."""
+    policy: Policy | None = None
+    raised: dict[str, float] = {}
+    bounds: tuple[Bound, ...] = ()
+    """Those of the agents that it descends from, the first of which an operator made."""
+    made: tuple[str, ...] | None = None
+    """The named agents that it has made. None until it makes any agent, a private one too."""
+    repositories: tuple[str, ...] = ()
+    """Those of the worktrees that it shares with its maker."""
     parent: Parent | None = None
     temporary: bool = False
     """It goes away once its work is done, leaving its records."""
     workspaces: tuple[Workspace, ...] = ()
     active_workspace: str | None = None
     created_at: datetime
+
+    @property
+    def makers(self) -> tuple[str, ...]:
+        return tuple(bound.agent_id for bound in self.bounds)
+
+    @property
+    def own_policy(self) -> Policy | None:
+        """An agent that another made needs none of its own."""
+        return self.policy or (None if self.bounds else _DEFAULT_POLICY)
+
+    @property
+    def policies(self) -> list[Policy]:
+        """All of them bind it."""
+        return [p for p in (self.own_policy, *(bound.policy for bound in self.bounds)) if p]
+
+    def chain(self, work_item_id: str | None = None) -> tuple[Bound, ...]:
+        """The bounds of an agent that this one makes for that item."""
+        own = Bound(
+            agent_id=self.id, policy=self.own_policy, raised=self.raised, work_item_id=work_item_id
+        )
+        return (*self.bounds, own)

@@ -27,6 +27,10 @@ class Round:
     replied: ev.Replied
     results: dict[str, CallResult] = field(default_factory=dict)
 
+    def made(self, result: CallResult) -> bool:
+        """An approved call belongs to no reply: its result is told as a message."""
+        return any(call.id == result.call_id for call in self.replied.reply.calls)
+
 
 def rounds(history: Iterable[int], commits: Commits) -> list[Round]:
     found: list[Round] = []
@@ -34,7 +38,7 @@ def rounds(history: Iterable[int], commits: Commits) -> list[Round]:
         for event in commits[address].events:
             if isinstance(event, ev.Replied):
                 found.append(Round(address, event))
-            elif isinstance(event, ev.CallFinished) and found:
+            elif isinstance(event, ev.CallFinished) and found and found[-1].made(event.result):
                 found[-1].results[event.result.call_id] = event.result
     return found
 

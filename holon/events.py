@@ -12,7 +12,7 @@ from holon.lookups import Lookup
 from holon.messages import Lane, Message, Origin, RunOptions
 from holon.records import Code, Record
 from holon.state import Ceiling, Claim, Follow, Instruction, Parked, Ready, Thread
-from holon.work import Ask, Brief, Day, Task, Timer, Wait, WorkItem
+from holon.work import Approval, Ask, Brief, Day, Task, Timer, Wait, WorkItem
 
 TurnOutcome = Literal["replied", "waiting", "closed", "gave_way", "aborted", "failed"]
 
@@ -192,6 +192,13 @@ class CallStarted(ThreadEvent):
     name: str
     job_id: str | None = None
     lookup: Lookup | None = None
+    memo: str = ""
+
+
+class CallApproved(ThreadEvent):
+    type: Literal["call_approved"] = "call_approved"
+    ask_id: str
+    approval: Approval
 
 
 class CallFinished(ThreadEvent):
@@ -199,6 +206,7 @@ class CallFinished(ThreadEvent):
     result: CallResult
     changed: tuple[str, ...] = ()
     ends_turn: bool = False
+    outside: bool = False
 
 
 class TurnEnded(ThreadEvent):
@@ -265,6 +273,7 @@ AnyEvent = (
     | Spent
     | DayEnded
     | CallStarted
+    | CallApproved
     | CallFinished
     | TurnEnded
     | TaskChanged

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from holon.messages import Attachment
-from holon.records import Record
+from holon.records import Record, derive_id
 
 
 class ToolSpec(Record):
@@ -18,6 +18,10 @@ class Call(Record):
     id: str
     name: str
     arguments: str
+
+    @property
+    def digest(self) -> str:
+        return derive_id("call", self.name, self.arguments)
 
 
 class Usage(Record):

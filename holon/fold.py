@@ -73,6 +73,11 @@ def apply(state: State, event: ev.AnyEvent) -> None:
             thread = event.thread
             state.turn = Turn(id=event.turn_id, home=thread, thread=thread, started=state.seq)
             _change(state, event.thread, ready=None, wait=None)
+            if approved := dict(state.threads[thread].approved):
+                approval = approved.pop(ask_id := next(iter(approved)))
+                call = OpenCall(call=approval.call, approval=approval, ask_id=ask_id)
+                state.turn = state.turn.but(calls=(call,))
+                _change(state, thread, approved=approved)
         case (
             ev.TurnFocused()
             | ev.Replied()
@@ -106,6 +111,8 @@ def _thread_after(state: State, thread: Thread, event: ev.ThreadEvent) -> Thread
             )
         case ev.RunChanged(run=run):
             return thread.but(run=run)
+        case ev.CallApproved():
+            return thread.but(approved=thread.approved | {event.ask_id: event.approval})
         case ev.TodosPointedOut():
             return thread.but(todos_pointed_out=True)
         case ev.Woken(ready=ready):
@@ -143,6 +150,8 @@ def _admit(thread: Thread, event: ev.MessageAdmitted, address: int) -> Thread:
         oldest = next(u for u in unread if u.origin == "event")
         unread, missed = tuple(u for u in unread if u is not oldest), missed + 1
     thread = _count_hops(thread.but(unread=unread, missed=missed), message)
+    if message.outside or message.origin.kind in ("event", "integration"):
+        thread = thread.but(outside=True)
     if not message.from_operator:
         return thread
     instruction = Instruction(text=clip(message.text, INSTRUCTION_BYTES), ref=ref)
@@ -165,7 +174,9 @@ def _instruct(thread: Thread, new: tuple[Instruction, ...], run: RunOptions | No
     if len(kept) > MAX_INSTRUCTIONS:
         kept = kept[: MAX_INSTRUCTIONS // 2] + kept[-MAX_INSTRUCTIONS // 2 :]
     run = run or thread.run.but(max_turns=None)
-    return thread.but(instructions=kept, run=run, rounds=0, streak=0, loose_turns=0, idle_turns=0)
+    return thread.but(
+        instructions=kept, run=run, rounds=0, streak=0, loose_turns=0, idle_turns=0, failures={}
+    )
 
 
 def _apply_to_turn(state: State, turn: Turn, event: ev.ThreadEvent) -> None:
@@ -182,7 +193,9 @@ def _apply_to_turn(state: State, turn: Turn, event: ev.ThreadEvent) -> None:
             state.turn, state.crashes = turn.but(opened=None), 0
         case ev.CallStarted():
             calls = tuple(
-                c.but(job_id=event.job_id, lookup=event.lookup) if c.call.id == event.call_id else c
+                c.but(job_id=event.job_id, lookup=event.lookup, memo=event.memo)
+                if c.call.id == event.call_id
+                else c
                 for c in turn.calls
             )
             state.turn = turn.but(calls=calls)
@@ -190,9 +203,7 @@ def _apply_to_turn(state: State, turn: Turn, event: ev.ThreadEvent) -> None:
             calls = tuple(c for c in turn.calls if c.call.id != event.result.call_id)
             state.turn = _file(state, turn).but(calls=calls, over=turn.over or event.ends_turn)
             state.crashes = 0
-            if event.changed and turn.thread in state.threads:
-                changed = _union(state.threads[turn.thread].changed_files, event.changed)
-                _change(state, turn.thread, changed_files=changed)
+            _note_result(state, turn, event)
         case ev.TurnEnded():
             state.turn, state.crashes = None, 0
             thread = state.threads.get(turn.thread)
@@ -202,6 +213,18 @@ def _apply_to_turn(state: State, turn: Turn, event: ev.ThreadEvent) -> None:
                 _change(state, thread.id, streak=0, loose_turns=loose, idle_turns=idle)
             elif thread and event.outcome != "gave_way":
                 _change(state, thread.id, streak=0, loose_turns=0, idle_turns=0)
+
+
+def _note_result(state: State, turn: Turn, event: ev.CallFinished) -> None:
+    for name in {turn.home, turn.thread} & state.threads.keys() if event.outside else ():
+        _change(state, name, outside=True)
+    if thread := state.threads.get(turn.thread):
+        digest = next(c.call.digest for c in turn.calls if c.call.id == event.result.call_id)
+        failures = thread.failures | {digest: thread.failures.get(digest, 0) + 1}
+        changed = _union(thread.changed_files, event.changed)
+        _change(
+            state, thread.id, changed_files=changed, failures={} if event.result.ok else failures
+        )
 
 
 def _reply(state: State, turn: Turn, event: ev.Replied) -> None:

@@ -6,9 +6,11 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from holon.agents import DEFAULT_HOST, Agent
+from holon.budgets import Over
 from holon.jobs import Outcome, RunCommand
 from holon.mcp import McpServer
 from holon.messages import Attachment, Origin, Priority, RunOptions
+from holon.policy import Bound, Policy
 from holon.records import Record
 from holon.settings import Effort, ModelName
 from holon.work import PlanStatus, Todo
@@ -63,16 +65,30 @@ class Say(Record):
     run: RunOptions | None = None
     hops: int = 0
     reply_to: str | None = None
+    outside: bool = False
 
 
 class Spawn(Record):
-    """An agent makes another. `worktree` is the outcome of the job that made one for it."""
+    """An agent makes another."""
 
     kind: Literal["spawn"] = "spawn"
     job_id: str
     agent: Agent
     message: Say
-    worktree: Outcome | None = None
+
+
+class Rebind(Record):
+    """An agent's maker passes on a change of policy or limits."""
+
+    kind: Literal["rebind"] = "rebind"
+    bounds: tuple[Bound, ...]
+
+
+class OverBudget(Record):
+    kind: Literal["over_budget"] = "over_budget"
+    over: Over
+    tell: str
+    """The agent in whose inbox it belongs."""
 
 
 class CallOff(Record):
@@ -138,6 +154,7 @@ class CreateAgent(Command):
     host: str = DEFAULT_HOST
     temporary: bool = False
     template: str | None = None
+    policy: Policy | None = None
 
 
 class Control(Command):
@@ -229,6 +246,22 @@ class CancelTimer(Command):
     timer_id: str
 
 
+class SetPolicy(Command):
+    kind: Literal["set_policy"] = "set_policy"
+    policy: Policy
+
+
+class Decide(Command):
+    """Approve or deny a call, or raise a budget."""
+
+    kind: Literal["decide"] = "decide"
+    ask_id: str
+    approve: bool
+    always: bool = False
+    reason: str = ""
+    amount: float | None = None
+
+
 class DismissAsk(Command):
     kind: Literal["dismiss_ask"] = "dismiss_ask"
     ask_id: str
@@ -238,6 +271,10 @@ Body = (
     Say
     | Spawn
     | CallOff
+    | Rebind
+    | OverBudget
+    | SetPolicy
+    | Decide
     | Signal
     | Assign
     | Notice

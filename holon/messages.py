@@ -85,6 +85,8 @@ class Message(Record):
     """How many agents' messages led to this one since the last word from outside."""
     reply_to: str | None = None
     """The WorkItem of the agent that sent it."""
+    outside: bool = False
+    """Its sender had taken in outside content."""
 
     @property
     def from_operator(self) -> bool:

@@ -1,6 +1,7 @@
 """Policy: what an agent may do and spend. It is part of the agent, and only an operator sets it."""
 
 import difflib
+import json
 import re
 import tomllib
 from collections.abc import Sequence
@@ -63,7 +64,8 @@ class Policy(_Exact):
                 outside or not rule.outside_content
             )
             # Allowing goes by the plainest spelling alone, so that a path cannot climb out.
-            spellings = subject[:1] if rule.action == "allow" else subject
+            plain = [one for one in subject if one[:1] == "/" or rule.match[:1] != "/"][:1]
+            spellings = plain if rule.action == "allow" else subject
             if applies and any(fits(rule.match, spelling) for spelling in spellings):
                 return rule
         return None
@@ -73,9 +75,10 @@ class Bound(Record):
     """An agent's say over itself and all that it makes."""
 
     agent_id: str
-    policy: Policy
+    policy: Policy | None
+    """None if it has only what its own makers allow."""
     raised: dict[str, float] = {}
-    """Limits that an operator raised, by "LIMIT DATE" or "LIMIT WORK_ITEM"."""
+    """Limits that an operator raised, by `budgets.Over.key`."""
     work_item_id: str | None = None
     """The item of that agent which pays for this one."""
 
@@ -87,6 +90,8 @@ class Confinement(Record):
     network: bool = True
     roots: tuple[str, ...] = ()
     """The agent's workspaces and worktrees."""
+    repositories: tuple[str, ...] = ()
+    """Those that the worktrees belong to, whose git folders a commit there writes to."""
     secrets: dict[str, str] = {}
 
 
@@ -133,6 +138,23 @@ def parse(given: str | dict[str, Any]) -> Policy:
     except ValidationError as error:
         faults = "; ".join(map(_fault, error.errors()[:5]))
         raise HolonError("invalid", f"The policy is refused. {faults}.") from None
+
+
+def as_toml(policy: Policy, *, brief: bool = False) -> str:
+    """What `parse` reads back. `brief` leaves out the budget."""
+
+    def lines(values: dict[str, Any]) -> list[str]:
+        return [
+            f"{k} = {json.dumps(v, ensure_ascii=False)}".replace("\x7f", "\\u007f")
+            for k, v in values.items()
+        ]
+
+    top = policy.model_dump(include={"sandbox", "network", "families"}, exclude_none=True)
+    tables = [lines(top)]
+    tables += [["[secrets]", *lines(policy.secrets)]] if policy.secrets else []
+    tables += [["[[rules]]", *lines(r.model_dump(exclude_defaults=True))] for r in policy.rules]
+    tables += [] if brief else [["[budget]", *lines(policy.budget.model_dump())]]
+    return "\n\n".join(map("\n".join, tables)) + "\n"
 
 
 def _fault(error: Any) -> str:

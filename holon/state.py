@@ -13,8 +13,9 @@ from holon.agents import Agent
 from holon.exchange import Call, Usage
 from holon.lookups import Lookup
 from holon.messages import Lane, OriginKind, Priority, RunOptions
+from holon.policy import Confinement, strictest
 from holon.records import Record
-from holon.work import GENERAL, Ask, Day, Task, Timer, Wait, WorkItem, WorkState
+from holon.work import GENERAL, Approval, Ask, Day, Task, Timer, Wait, WorkItem, WorkState
 
 
 class Unread(Record):
@@ -86,6 +87,12 @@ class Thread(Record):
     """Turns in a row that neither waited nor completed."""
     idle_turns: int = 0
     """The latest of those that called no tool either."""
+    failures: dict[str, int] = {}
+    """How often each call has failed since any call last worked, by its digest."""
+    outside: bool = False
+    """It has taken in what strangers wrote."""
+    approved: dict[str, Approval] = {}
+    """By ask. Its next turn begins with the first."""
     todos_pointed_out: bool = False
     suspect: bool = False
     """Workers keep dying on it, so its messages are tried alone, one at a time."""
@@ -101,6 +108,9 @@ class OpenCall(Record):
     call: Call
     job_id: str | None = None
     lookup: Lookup | None = None
+    approval: Approval | None = None
+    ask_id: str | None = None
+    memo: str = ""
 
 
 class Turn(Record):
@@ -128,7 +138,7 @@ class Turn(Record):
 class Parked(Record):
     """Something that all of the agent's work needs is missing."""
 
-    cause: Literal["setup", "unavailable", "host"]
+    cause: Literal["setup", "unavailable", "host", "paused"]
     text: str
     fingerprint: str = ""
     looks: int = 0
@@ -210,9 +220,28 @@ class State(BaseModel):
 
     def root(self, thread: str) -> str | None:
         """Where the thread's work happens. None is the AgentHome."""
+        calls = self.turn.calls if self.turn and self.turn.thread == thread else ()
+        if calls and calls[0].approval:
+            return calls[0].approval.root
         own = item.workspace if (item := self.items.get(thread)) else None
         run = self.threads[GENERAL].run.workspace if thread == GENERAL else None
         return own or run or (self.agent.active_workspace if self.agent else None)
+
+    def confinement(self) -> Confinement:
+        assert self.agent is not None
+        policy, workspaces = strictest(self.agent.policies), self.agent.workspaces
+        roots = [w.path for w in workspaces] + [
+            item.workspace or "" for item in self.items.values()
+        ]
+        roots.append(self.threads[GENERAL].run.workspace or "")
+        repositories = [w.worktree.repository for w in workspaces if w.worktree]
+        return Confinement(
+            sandbox=policy.sandbox,
+            network=policy.network,
+            roots=tuple(sorted(set(roots) - {""})),
+            repositories=tuple(sorted({*repositories, *self.agent.repositories})),
+            secrets=policy.secrets,
+        )
 
     def model(self, thread: str) -> str | None:
         """The thread's model. None is the default of the settings."""

@@ -61,7 +61,14 @@ class Step:
         answered: bool = True,
     ) -> str:
         job_id = job_id or self.new_id("job")
-        job = Job(id=job_id, agent_id=self.agent.id, root=root, action=action, answered=answered)
+        job = Job(
+            id=job_id,
+            agent_id=self.agent.id,
+            root=root,
+            action=action,
+            answered=answered,
+            confinement=self.state.confinement(),
+        )
         self.effects.append(SendJob(host=self.agent.host, job=job))
         return job_id
 

@@ -8,6 +8,7 @@ from holon import events as ev
 from holon.agents import Workspace
 from holon.effects import Forget
 from holon.exchange import Usage
+from holon.policy import Policy
 from holon.records import Record
 from holon.rules.delivery import addressee
 from holon.rules.operator_inbox import OUT_OF_TURNS, STUCK
@@ -48,6 +49,10 @@ class AgentView(Record):
     model_override: str | None
     waiting_reason: str | None
     effort: Effort | None = None
+    policies: tuple[Policy, ...] = ()
+    """Its own if it has one, then its makers'. All of them bind it."""
+    charged_to: dict[str, str | None] = {}
+    """For each of its makers, the WorkItem whose budget it spends from."""
     token_usage: Usage
     today: Day | None = None
     """The latest day on which it called a model."""
@@ -64,11 +69,13 @@ Shown = AgentView | WorkView | Task | Timer | Ask | Day
 
 def activity(state: State, thread: Thread) -> Activity:
     if state.in_turn(thread.id):
-        return "needs_you" if state.parked else "running"
+        if state.parked:
+            return "queued" if state.parked.cause == "paused" else "needs_you"
+        return "running"
     if thread.ready:
         return "queued"
     asked = any(ask.thread == thread.id for ask in state.asks.values())
-    return "needs_you" if asked else "waiting"
+    return "needs_you" if asked or (thread.wait and thread.wait.over_budget) else "waiting"
 
 
 def work_view(state: State, item: WorkItem) -> WorkView:
@@ -110,6 +117,8 @@ def agent_view(state: State) -> AgentView:
         model_override=agent.model,
         waiting_reason=state.parked.text if state.parked else None if state.turn else latest,
         effort=agent.effort,
+        policies=tuple(agent.policies),
+        charged_to={bound.agent_id: bound.work_item_id for bound in agent.bounds},
         token_usage=state.usage,
         today=state.today,
         current_work_item_id=item_id(state.turn.thread) if state.turn else None,
@@ -160,7 +169,7 @@ def run_status(state: State, run_id: str) -> RunStatus:
     topics = {ask.topic for ask in state.asks.values() if any(ask.thread == t.id for t in threads)}
     if any(t.ready or state.in_turn(t.id) or _ends_by_itself(t.wait) for t in threads):
         if state.parked and state.parked.until:
-            return "failed"
+            return "waiting" if state.parked.cause == "paused" else "failed"
         return "waiting" if state.agent and state.agent.status == "stopped" else "running"
     if OUT_OF_TURNS in topics:
         return "max_turns_exceeded"

@@ -9,7 +9,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from holon.exchange import Usage
+from holon.budgets import Over
+from holon.exchange import Call, Usage
 from holon.records import Record
 
 GENERAL = "general"
@@ -17,6 +18,7 @@ GENERAL = "general"
 WorkState = Literal["open", "completed", "cancelled"]
 PlanStatus = Literal["draft", "ready", "needs_input"]
 Wake = Literal["operator_input", "task_result", "external", "timer"]
+AskStatus = Literal["open", "answered", "approved", "denied", "expired", "withdrawn"]
 TaskStatus = Literal[
     "queued", "running", "cancelling", "completed", "failed", "cancelled", "interrupted"
 ]
@@ -67,6 +69,7 @@ class Wait(Record):
     """When the operator is told that nothing has come."""
     held: bool = False
     """Only an operator ends this wait. Other input is kept for then."""
+    over_budget: bool = False
 
 
 class Task(Record):
@@ -77,7 +80,7 @@ class Task(Record):
     child: str | None = None
     """The private agent that does it."""
     report: str = ""
-    """That agent's report."""
+    """That agent's report, or the result of an approved call."""
     status: TaskStatus = "queued"
     summary: str
     cmd: str = ""
@@ -109,6 +112,15 @@ class Timer(Record):
     created_at: datetime
 
 
+class Approval(Record):
+    """A call exactly as it will run."""
+
+    call: Call
+    root: str | None
+    subjects: tuple[str, ...]
+    """What in it needs approval, which is what `--always` allows."""
+
+
 class Ask(Record):
     """An entry in the operator's inbox."""
 
@@ -119,7 +131,11 @@ class Ask(Record):
     topic: str
     """What it is about. A thread has at most one open ask per topic."""
     text: str
-    status: Literal["open", "answered", "withdrawn"] = "open"
+    status: AskStatus = "open"
+    approval: Approval | None = None
+    over: Over | None = None
+    """The budget that approving raises."""
+    expires_at: datetime | None = None
     decided_by: str | None = None
     created_at: datetime
 

@@ -9,6 +9,8 @@ from holon.jobs import Ending, Output
 from holon.messages import Lane, Message
 from holon.records import HolonError
 from holon.rules import (
+    bounds,
+    budgets,
     calls,
     clones,
     commands,
@@ -58,12 +60,18 @@ def _take(step: Step, lane: Lane, given: inputs.Input) -> None:
     match body:
         case inputs.Say():
             _say(step, given, body)
-        case inputs.Spawn() | inputs.CallOff() if given.origin.kind != "agent":
+        case inputs.Spawn() | inputs.CallOff() | inputs.Rebind() | inputs.OverBudget() if (
+            given.origin.kind != "agent"
+        ):
             raise HolonError("forbidden", f"Only an agent sends a {body.kind}.")
         case inputs.Spawn():
             lifecycle.spawn(step, given, body)
         case inputs.CallOff():
             lifecycle.call_off(step, given)
+        case inputs.Rebind():
+            bounds.rebind(step, given.origin.name, body)
+        case inputs.OverBudget(over=over):
+            budgets.report(step, over)
         case inputs.Signal():
             following.signal(step, given, body)
         case inputs.Assign():
@@ -98,7 +106,8 @@ def _say(step: Step, given: inputs.Input, say: inputs.Say) -> None:
         thread = parent.work_item_id
     if answered := state.asks.get(say.ask_id or "") if by_operator else None:
         thread = answered.thread
-        close_ask(step, answered, answered_by=given.origin.name or "operator")
+        if not (answered.approval or answered.over):  # Only a decision closes those.
+            close_ask(step, answered, answered_by=given.origin.name or "operator")
         if answered.topic == PARKED:
             parking.look_again(step, call_anyway=True)
     if thread not in state.threads:
@@ -113,7 +122,7 @@ def _say(step: Step, given: inputs.Input, say: inputs.Say) -> None:
         attachments=say.attachments,
     )
     if given.origin.kind == "agent":
-        message = message.but(hops=say.hops, reply_to=say.reply_to)
+        message = message.but(hops=say.hops, reply_to=say.reply_to, outside=say.outside)
     for attached in say.attachments:
         step.send_job(SaveBlob(blob=attached.blob, path=attached.path), answered=False)
     if message.priority == "interject":
@@ -134,6 +143,8 @@ def _job_done(step: Step, done: inputs.JobDone, events_seq: int) -> None:
     if task.kind == "clone":
         clones.end(step, task, done.outcome)
         return
+    if done.outcome.data.get("still_running") and task.workdir and step.state.exists:
+        workspaces.keep(step, task.workdir, f"{task.child} left tasks running there.")
     output = done.outcome.output or Output(ending=Ending(status="failed", detail=done.outcome.text))
     task = tasks.record_output(step, task, output)
     if call:

@@ -5,17 +5,22 @@ from holon.events import CallFinished, CallStarted
 from holon.exchange import Call, CallResult
 from holon.jobs import RESULT_CHARS, Outcome
 from holon.records import HolonError
-from holon.rules import tasks
+from holon.rules import approvals, tasks
+from holon.rules.authority import Hold
 from holon.state import OpenCall
 from holon.step import Step
 from holon.text import clip
 from holon.tools.tool import Answer, Done, Sent
+
+FAILURES_TO_WARN = 3
 
 
 def start_calls(step: Step) -> None:
     reading = False
     for open_call in step.turn.calls:
         call = open_call.call
+        if all(c.call.id != call.id for c in step.turn.calls):
+            return  # An earlier one awaits approval.
         if open_call.job_id or (reading and not open_call.lookup and not tools.only_reads(call)):
             return
         if not open_call.lookup:
@@ -37,14 +42,23 @@ def conclude(step: Step, call: Call, outcome: Outcome) -> None:
 
 
 def finish(step: Step, call: Call, done: Done) -> None:
-    text = clip(done.text, RESULT_CHARS + 500)
+    text, thread = clip(done.text, RESULT_CHARS + 500), step.state.threads.get(step.turn.thread)
+    if not done.ok and thread and thread.failures.get(call.digest, 0) + 1 >= FAILURES_TO_WARN:
+        text += "\n[This same call keeps failing. Change your approach, or ask the operator.]"
     result = CallResult(
         call_id=call.id, name=call.name, text=text, ok=done.ok, attachments=done.attachments
     )
+    opened = next(c for c in step.turn.calls if c.call.id == call.id)
     event = CallFinished(
-        thread=step.turn.thread, result=result, changed=done.changed, ends_turn=done.ends_turn
+        thread=step.turn.thread,
+        result=result,
+        changed=done.changed,
+        ends_turn=done.ends_turn,
+        outside=bool(opened.job_id or opened.lookup) and tools.brings_outside(call),
     )
     step.emit(event)
+    if opened.ask_id:
+        approvals.report(step, opened.ask_id, result)
 
 
 def cut_off(step: Step, why: str, *, stop_commands: bool) -> None:
@@ -75,6 +89,9 @@ def _attempt(step: Step, call: Call, outcome: Outcome | None) -> None:
                 answer = tools.start(step, call)
             else:
                 answer = tools.finish(step, call, outcome)
+            if isinstance(answer, Hold):
+                _await_approval(step, call, answer)
+                return
     except HolonError as error:
         answer = Done(f"Error: {error}", ok=False)
     except Exception as error:  # A fault of ours must not wedge the agent on this call for ever.
@@ -83,6 +100,13 @@ def _attempt(step: Step, call: Call, outcome: Outcome | None) -> None:
     if isinstance(answer, Done):
         finish(step, call, answer)
     elif isinstance(answer, Sent):
-        step.emit(started.but(job_id=answer.job_id))
+        step.emit(started.but(job_id=answer.job_id, memo=answer.memo))
     else:
         step.emit(started.but(lookup=answer))
+
+
+def _await_approval(step: Step, call: Call, hold: Hold) -> None:
+    ask = approvals.request(step, call, hold)
+    finish(step, call, Done(f"Not run yet: awaiting {ask.id}, the operator's approval."))
+    for later in [c.call for c in step.turn.calls if not (c.job_id or c.lookup)]:
+        finish(step, later, Done("Not run: an earlier call awaits approval.", ok=False))

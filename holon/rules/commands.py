@@ -6,9 +6,21 @@ from holon.events import AgentChanged
 from holon.jobs import SendInput
 from holon.messages import Message
 from holon.records import HolonError
-from holon.rules import clones, lifecycle, parking, tasks, timers, turns, work_items, workspaces
+from holon.rules import (
+    approvals,
+    bounds,
+    budgets,
+    clones,
+    lifecycle,
+    parking,
+    tasks,
+    timers,
+    turns,
+    work_items,
+    workspaces,
+)
 from holon.rules.delivery import deliver, tell, wake
-from holon.rules.operator_inbox import dismiss
+from holon.rules.operator_inbox import dismiss, open_ask
 from holon.state import Thread
 from holon.step import Step
 from holon.work import GENERAL
@@ -18,7 +30,7 @@ def obey(step: Step, given: inputs.Input) -> str:
     """Carry a command out, or raise HolonError. Returns the id of what it made or changed."""
     command = given.body
     if isinstance(command, inputs.CreateAgent):
-        fields = command.model_dump(exclude={"kind"})
+        fields = {name: value for name, value in command if name != "kind"}
         lifecycle.create(step, Agent(id=step.state.agent_id, created_at=step.now, **fields))
     agent = step.agent
     match command:
@@ -64,6 +76,11 @@ def obey(step: Step, given: inputs.Input) -> str:
         case inputs.CancelTimer(timer_id=timer_id):
             timers.cancel(step, timer_id)
             return timer_id
+        case inputs.SetPolicy(policy=policy):
+            bounds.set_policy(step, policy)
+        case inputs.Decide():
+            _decide(step, given, command)
+            return command.ask_id
         case inputs.DismissAsk(ask_id=ask_id):
             dismiss(step, ask_id, given.origin.name or "operator")
     return agent.id
@@ -89,6 +106,22 @@ def _control(step: Step, action: str) -> None:
         lifecycle.delete(step)
     elif step.state.turn:
         turns.abort(step)
+
+
+def _decide(step: Step, given: inputs.Input, decision: inputs.Decide) -> None:
+    ask, by = open_ask(step, decision.ask_id), given.origin.name or "operator"
+    if ask.over and decision.approve:
+        budgets.lift(step, ask, by, decision.amount, always=decision.always)
+    elif ask.over:
+        hint = "Leave it, or cancel the work."
+        raise HolonError("conflict", "A budget holds until it is raised.", hint)
+    elif ask.approval is None:
+        raise HolonError("invalid", f"{ask.id} is no approval.", "Reply with `holon answer`.")
+    elif decision.approve:
+        approvals.approve(step, ask, by, always=decision.always)
+    else:
+        reason = _message(given, decision.reason) if decision.reason.strip() else None
+        approvals.deny(step, ask, by, reason)
 
 
 def _open_work(step: Step, given: inputs.Input, command: inputs.OpenWork) -> str:
@@ -120,8 +153,11 @@ def _close_work(step: Step, command: inputs.CloseWork) -> str:
 
 
 def _say(step: Step, given: inputs.Input, thread: str, text: str) -> None:
-    message = Message(id=given.id, created_at=given.created_at, origin=given.origin, text=text)
-    deliver(step, thread, message, events_seq=given.events_seq)
+    deliver(step, thread, _message(given, text), events_seq=given.events_seq)
+
+
+def _message(given: inputs.Input, text: str) -> Message:
+    return Message(id=given.id, created_at=given.created_at, origin=given.origin, text=text)
 
 
 def _thread(step: Step, work_item_id: str | None) -> str:

@@ -7,9 +7,9 @@ from holon.effects import SetAlarm
 from holon.events import TimerChanged, Waiting
 from holon.inputs import WorkFields
 from holon.messages import Message, Origin
-from holon.rules import parking, timers, work_items
+from holon.rules import approvals, parking, timers, work_items
 from holon.rules.delivery import deliver, tell, wake
-from holon.rules.operator_inbox import SILENCE, ask
+from holon.rules.operator_inbox import SILENCE, ask, close_ask
 from holon.state import State, Thread
 from holon.step import Step
 from holon.work import GENERAL, Timer, Wait
@@ -30,6 +30,7 @@ def deadlines(state: State) -> Iterator[datetime]:
     yield from (
         t.ready.not_before for t in state.threads.values() if t.ready and t.ready.not_before
     )
+    yield from (ask.expires_at for ask in state.asks.values() if ask.expires_at)
     yield from (timer.next_fire_at for timer in state.timers.values() if timer.next_fire_at)
     if state.parked and state.parked.until:
         yield state.parked.until
@@ -43,6 +44,11 @@ def ring(step: Step, at: datetime, events_seq: int) -> None:
     for timer in list(step.state.timers.values()):
         if timer.next_fire_at and timer.next_fire_at <= now:
             _fire(step, timers.fired(timer, now), events_seq)
+    for due in [a for a in step.state.asks.values() if a.expires_at and a.expires_at <= now]:
+        if due.approval:
+            approvals.expire(step, due)
+        else:
+            close_ask(step, due, status="expired")
     for thread in list(step.state.threads.values()):
         if thread.wait:
             _look_at(step, thread.id, thread.wait, now, events_seq)
@@ -53,7 +59,9 @@ def ring(step: Step, at: datetime, events_seq: int) -> None:
 
 
 def _look_at(step: Step, thread: str, wait: Wait, now: datetime, events_seq: int) -> None:
-    if wait.recheck_at and wait.recheck_at <= now:
+    if wait.recheck_at and wait.recheck_at <= now and wait.over_budget:
+        wake(step, thread, "a new day's budget began")
+    elif wait.recheck_at and wait.recheck_at <= now:
         step.emit(Waiting(thread=thread, wait=wait.but(recheck_at=None)))
         text = f"It is time to look again. You were waiting for: {wait.reason}"
         tell(step, thread, text, wakes=True, events_seq=events_seq)

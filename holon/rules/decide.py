@@ -6,11 +6,12 @@ from datetime import datetime
 
 from holon.events import Compacted, Opening, Shown
 from holon.exchange import Failure, Reply
-from holon.inputs import Input
+from holon.inputs import Input, OverBudget
 from holon.jobs import Outcome
 from holon.messages import Lane
 from holon.rules import (
     admission,
+    budgets,
     compaction,
     lifecycle,
     parking,
@@ -67,7 +68,7 @@ class PlanEdited:
     plan: str
 
 
-Result = Thought | Summed | Overflow | PlanEdited | Failure | Outcome | HostAway
+Result = Thought | Summed | Overflow | OverBudget | PlanEdited | Failure | Outcome | HostAway
 
 
 def decide(
@@ -92,8 +93,7 @@ def decide(
         if want in turns.wanted(step.state):
             _take(step, want, result)
     turns.advance(step)
-    if step.state.exists:
-        workspaces.tidy(step)
+    workspaces.tidy(step)
     lifecycle.retire_if_done(step)
     return step
 
@@ -109,6 +109,8 @@ def _take(step: Step, want: Want, result: Result) -> None:
             step.emit(summary)
         case Overflow(ceiling=ceiling, text=text):
             compaction.on_refusal(step, ceiling, text)
+        case OverBudget():
+            budgets.stop(step, result)
         case PlanEdited(plan=plan):
             work_items.change(step, step.state.items[step.turn.thread], plan=plan)
         case Failure():

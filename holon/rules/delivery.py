@@ -55,9 +55,12 @@ def tell(
     *,
     wakes: bool = False,
     events_seq: int = 0,
+    outside: bool = False,
 ) -> None:
     """Deliver a message that the runtime wrote."""
-    message = Message(id=step.new_id("msg"), created_at=step.now, origin=origin, text=text)
+    message = Message(
+        id=step.new_id("msg"), created_at=step.now, origin=origin, text=text, outside=outside
+    )
     deliver(step, thread, message, wakes=wakes, events_seq=events_seq)
 
 

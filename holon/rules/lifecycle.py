@@ -40,8 +40,6 @@ def spawn(step: Step, given: inputs.Input, order: inputs.Spawn) -> None:
     else:
         tell(step, GENERAL, f"The agent {maker} made you, and sends your first task.")
         peers.post(step, maker, _outcome(order, Outcome(data={"agent_id": agent.id})))
-    if order.worktree:
-        workspaces.adopt(step, order.worktree, thread if agent.parent else None)
     message = Message(
         id=given.id,
         created_at=given.created_at,
@@ -49,6 +47,7 @@ def spawn(step: Step, given: inputs.Input, order: inputs.Spawn) -> None:
         text="Start on this WorkItem." if agent.parent else order.message.text,
         hops=order.message.hops,
         reply_to=order.message.reply_to,
+        outside=order.message.outside,
     )
     deliver(step, thread, message, events_seq=given.events_seq)
 
@@ -64,7 +63,6 @@ def delete(step: Step) -> None:
     if step.agent.id == MAIN:
         raise HolonError("conflict", "The default agent cannot be deleted.", "Stop it instead.")
     _wind_up(step, "The operator deleted the agent.")
-    workspaces.tidy(step)
     _retire(step)
     step.effects.append(Forget())
 

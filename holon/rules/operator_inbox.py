@@ -1,11 +1,11 @@
 """Telling the operator: briefs to read, and asks to act on."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from holon.events import AskChanged, BriefPosted
 from holon.records import HolonError
 from holon.step import Step
-from holon.work import Ask, Brief, item_id
+from holon.work import Ask, AskStatus, Brief, item_id
 
 QUESTION = "question"
 STUCK = "stuck"
@@ -29,7 +29,7 @@ def post_brief(
     step.emit(BriefPosted(brief=brief))
 
 
-def ask(step: Step, thread: str, topic: str, text: str) -> Ask:
+def ask(step: Step, thread: str, topic: str, text: str, **more: Any) -> Ask:
     """Put something in the inbox, unless it is there already."""
     if old := step.state.open_ask(thread, topic):
         if old.text == text:
@@ -43,6 +43,7 @@ def ask(step: Step, thread: str, topic: str, text: str) -> Ask:
         topic=topic,
         text=text,
         created_at=step.now,
+        **more,
     )
     step.emit(AskChanged(thread=thread, ask=new))
     if topic != SILENCE:
@@ -50,8 +51,10 @@ def ask(step: Step, thread: str, topic: str, text: str) -> Ask:
     return new
 
 
-def close_ask(step: Step, ask: Ask, answered_by: str | None = None) -> None:
-    status = "withdrawn" if answered_by is None else "answered"
+def close_ask(
+    step: Step, ask: Ask, answered_by: str | None = None, status: AskStatus | None = None
+) -> None:
+    status = status or ("withdrawn" if answered_by is None else "answered")
     step.emit(AskChanged(thread=ask.thread, ask=ask.but(status=status, decided_by=answered_by)))
 
 
@@ -62,11 +65,17 @@ def close_asks(step: Step, thread: str, *topics: str, answered_by: str | None = 
             close_ask(step, open_ask, answered_by)
 
 
+def open_ask(step: Step, ask_id: str) -> Ask:
+    if found := step.state.asks.get(ask_id):
+        return found
+    raise HolonError("conflict", f"{ask_id} is no longer open.")
+
+
 def dismiss(step: Step, ask_id: str, by: str) -> None:
     """An ask that work waits on stays, or that work would stall unseen."""
-    notice = step.state.asks.get(ask_id)
-    if notice is None:
-        raise HolonError("conflict", f"{ask_id} is no longer open.")
+    notice = open_ask(step, ask_id)
+    if notice.approval or notice.over:
+        raise HolonError("conflict", f"Work is waiting on {ask_id}.", "Approve or deny it.")
     if notice.topic in (QUESTION, STUCK, PARKED, OUT_OF_TURNS) and (
         notice.work_item_id or notice.topic == PARKED
     ):

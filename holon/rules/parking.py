@@ -9,13 +9,13 @@ from holon.state import Parked
 from holon.step import Step
 from holon.work import GENERAL
 
-_LONGEST_PAUSE = {"setup": 60, "host": 30, "unavailable": 600}
+_LONGEST_PAUSE = {"setup": 60, "host": 30, "unavailable": 600, "paused": 600}
 _LONGEST_RETRY_AFTER = 86_400
 
 
 def park(
     step: Step,
-    cause: Literal["setup", "unavailable", "host"],
+    cause: Literal["setup", "unavailable", "host", "paused"],
     text: str,
     fingerprint: str = "",
     retry_after: float = 0,
@@ -28,10 +28,20 @@ def park(
     until = step.now + timedelta(seconds=max(pause, min(retry_after, _LONGEST_RETRY_AFTER)))
     _change(step, Parked(cause=cause, text=text, fingerprint=fingerprint, looks=looks, until=until))
     told = [a for a in step.state.asks.values() if a.topic == PARKED]
-    if not told or not (same or (old and old.text == text)):
+    if cause == "paused":
+        _withdraw(step)
+    elif not told or not (same or (old and old.text == text)):
         _withdraw(step)
         thread = step.turn.thread if step.turn.thread in step.state.threads else GENERAL
         ask(step, thread, PARKED, f"{text}\nThe work is kept, and goes on by itself.")
+
+
+def heed_pause(step: Step) -> None:
+    parked = step.state.parked
+    if step.world.paused and step.state.turn and not (parked and parked.until):
+        park(step, "paused", "Holon is paused. `holon resume` lets work go on.")
+    elif parked and parked.cause == "paused" and not step.world.paused:
+        unpark(step)
 
 
 def look_again(step: Step, *, call_anyway: bool = False) -> None:

@@ -32,6 +32,7 @@ def say(step: Step, agent_id: str, text: str, priority: Priority = "normal") -> 
         priority=priority,
         hops=thread.hops + 1,
         reply_to=item_id(thread.id),
+        outside=thread.outside,
     )
     post(step, agent_id, message)
     return None
@@ -44,9 +45,9 @@ def report_to_parent(step: Step, item: WorkItem) -> None:
     lines = [clip(item.report.text, RESULT_CHARS - 6000)]
     if changed := item.report.changed_files:
         lines.append(clip(f"Changed: {', '.join(changed)}", 3000))
-    for workspace in step.agent.workspaces:
-        if tree := workspace.worktree:
-            lines.append(f"It worked on the branch {tree.branch} of {tree.repository}.")
+    if tree := parent.worktree:
+        lines.append(f"It worked on the branch {tree.branch} of {tree.repository}.")
     output = Output(text="\n".join(lines), ending=Ending(status=item.state))
-    done = inputs.JobDone(job_id=parent.task_id, outcome=Outcome(output=output))
+    outcome = Outcome(output=output, data={"still_running": bool(item.report.still_running)})
+    done = inputs.JobDone(job_id=parent.task_id, outcome=outcome)
     post(step, parent.agent_id, done)

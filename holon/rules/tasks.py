@@ -72,12 +72,22 @@ def pass_on(step: Step, task: Task, output: Output, events_seq: int) -> None:
     waiters = [t.id for t in threads.values() if t.wait and t.wait.resource == task.id]
     text, origin = describe(task, output), Origin(kind="task", name=task.id)
     for waiter in waiters:
-        tell(step, waiter, text, origin, wakes=True, events_seq=events_seq)
+        tell(
+            step, waiter, text, origin, wakes=True, events_seq=events_seq, outside=bool(task.child)
+        )
     owner = task.work_item_id or GENERAL
     if owner in threads and owner not in waiters and not (waiters and owner == GENERAL):
         wait = threads[owner].wait
         awaited = wait is not None and wait.wake == "task_result" and wait.resource is None
-        tell(step, owner, text, origin, wakes=awaited or not task.quiet, events_seq=events_seq)
+        tell(
+            step,
+            owner,
+            text,
+            origin,
+            wakes=awaited or not task.quiet,
+            events_seq=events_seq,
+            outside=bool(task.child),
+        )
 
 
 def standing(task: Task) -> str:

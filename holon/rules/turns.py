@@ -15,14 +15,14 @@ from holon.jobs import Outcome
 from holon.lookups import AnyLookup
 from holon.rules import calls, deadlines, parking, spending
 from holon.rules.delivery import hand_to_operator, rank, tell, wake, wake_for_unread
-from holon.rules.operator_inbox import OUT_OF_TURNS, post_brief
+from holon.rules.operator_inbox import OUT_OF_TURNS, STUCK, post_brief
 from holon.state import State, Thread
 from holon.step import Step
 from holon.tools.tool import Done
 from holon.work import GENERAL, Wait
 
 FAIR_ROUNDS = 20
-MAX_ROUNDS = 200
+MAX_FAILURES = 5
 MAX_IDLE_TURNS = 3
 MAX_LOOSE_TURNS = 8
 
@@ -52,13 +52,15 @@ def advance(step: Step) -> None:
             parking.unpark(step)
             break
         if step.turn.calls:
-            calls.start_calls(step)
+            if not step.world.paused:
+                calls.start_calls(step)
             if step.turn.calls:
                 break
         # Otherwise a model call is under way, which giving way would waste.
         at_boundary = any(isinstance(e, ev.CallFinished | ev.TurnStarted) for e in step.events)
         if not (at_boundary and _end_at_boundary(step)):
             break
+    parking.heed_pause(step)
     deadlines.set_alarm(step)
 
 
@@ -99,6 +101,12 @@ def on_lookup(step: Step, call_id: str, outcome: Outcome) -> None:
         spending.spend(step, model, usage)
     call = next(c.call for c in step.turn.calls if c.call.id == call_id)
     calls.conclude(step, call, outcome)
+
+
+def halt(step: Step) -> None:
+    """End the turn between calls. The caller says what its thread waits for."""
+    parking.unpark(step)
+    _end(step, "failed")
 
 
 def fail(step: Step, text: str) -> None:
@@ -164,21 +172,29 @@ def _end_at_boundary(step: Step) -> bool:
         _end(step, outcome)
         return True
     thread = step.state.threads[turn.thread]
-    out_of_turns = thread.run.max_turns is not None and thread.rounds >= thread.run.max_turns
-    if out_of_turns or thread.streak >= MAX_ROUNDS:
+    if stopped := _runaway(step, thread):
         _end(step, "failed")
-        limit = thread.run.max_turns if out_of_turns else MAX_ROUNDS
-        text = f"Stopped at the limit of {limit} model replies. Answer this to go on."
-        hand_to_operator(step, thread.id, text, topic=OUT_OF_TURNS)
+        hand_to_operator(step, thread.id, f"{stopped[1]} Answer this to go on.", topic=stopped[0])
         return True
     others = [t for t in step.state.threads.values() if t.is_due and t.id != thread.id]
     urgent = not _operator_waits(thread) and any(
         _operator_waits(t) and t.ready and t.ready.priority != "background" for t in others
     )
-    if turn.rounds and (urgent or (others and turn.rounds >= FAIR_ROUNDS)):
+    if thread.approved or (turn.rounds and (urgent or (others and turn.rounds >= FAIR_ROUNDS))):
         _end(step, "gave_way")
         return True
     return False
+
+
+def _runaway(step: Step, thread: Thread) -> tuple[str, str] | None:
+    """The topic and text for the inbox, if the thread is going round in circles."""
+    most = min(policy.budget.rounds_per_turn for policy in step.agent.policies)
+    for replies, limit in ((thread.rounds, thread.run.max_turns), (thread.streak, most)):
+        if limit is not None and replies >= limit:
+            return OUT_OF_TURNS, f"Stopped at the limit of {limit} model replies."
+    if max(thread.failures.values(), default=0) >= MAX_FAILURES:
+        return STUCK, f"The same call failed {MAX_FAILURES} times, and nothing worked in between."
+    return None
 
 
 def _outcome_if_over(step: Step) -> ev.TurnOutcome | None:
@@ -199,7 +215,9 @@ def _end(step: Step, outcome: ev.TurnOutcome) -> None:
         step.emit(ev.Rested(thread=GENERAL))
     if turn.thread not in step.state.threads or outcome in ("aborted", "failed"):
         return
-    if outcome == "gave_way":
+    if step.state.threads[turn.thread].approved:
+        wake(step, turn.thread, "a call was approved", "next")
+    elif outcome == "gave_way":
         # To the back of the queue whatever its priority was, or nothing would ever get a turn.
         wake(step, turn.thread, "it gave way to other work")
     elif outcome == "replied" and turn.thread != GENERAL:

@@ -111,6 +111,11 @@ def dropped(step: Step, path: str, outcome: Outcome) -> None:
         _put(step, path, tree.but(drop_job=None, kept=kept))
 
 
+def keep(step: Step, path: str, why: str) -> None:
+    if tree := managed(step.state).get(path):
+        _put(step, path, tree.but(kept=why))
+
+
 def running_tasks(state: State, path: str, tree: Managed) -> list[str]:
     """Any of an owner's tasks may use the worktree, whichever directory it started in."""
     owners = (tree.owner, *tree.former)

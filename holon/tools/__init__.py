@@ -1,15 +1,20 @@
 """The model's tools. To add one, write a `Tool` and list it in its module's `TOOLS`."""
 
 import json
-from typing import Any
+from difflib import get_close_matches
+from typing import Any, get_args
 
 from pydantic import ValidationError
 
+from holon.agents import Agent
 from holon.exchange import Call, ToolSpec
 from holon.jobs import Outcome
+from holon.policy import Policy, strictest
 from holon.records import HolonError, explain
-from holon.settings import Settings
+from holon.rules import authority
+from holon.settings import Family
 from holon.step import Step
+from holon.text import fits
 from holon.tools import (
     agents,
     commands,
@@ -26,6 +31,7 @@ from holon.tools import (
     workspaces,
 )
 from holon.tools.tool import Answer, Tool
+from holon.world import World
 
 TOOLS: dict[str, type[Tool]] = {
     tool.__name__: tool
@@ -47,20 +53,43 @@ TOOLS: dict[str, type[Tool]] = {
 }
 
 
-def has_family(settings: Settings, family: str) -> bool:
-    return settings.tools.families is None or family in settings.tools.families
+def has_family(world: World, agent: Agent, family: str) -> bool:
+    policy = strictest(agent.policies)
+    chosen = (world.settings.tools.families, policy.families)
+    return all(c is None or family in c for c in chosen) and (policy.network or family != "web")
 
 
-def offered(settings: Settings) -> dict[str, type[Tool]]:
+def offered(world: World, agent: Agent) -> dict[str, type[Tool]]:
+    families = {family for family in get_args(Family) if has_family(world, agent, family)}
     return {
         name: tool
         for name, tool in TOOLS.items()
-        if has_family(settings, tool.family) and tool.is_configured(settings)
+        if tool.family in families
+        and tool.is_configured(world.settings)
+        and tool.needs in (None, *world.present)
     }
 
 
-def specs(settings: Settings) -> tuple[ToolSpec, ...]:
-    return tuple(tool.spec() for tool in offered(settings).values())
+def specs(world: World, agent: Agent) -> tuple[ToolSpec, ...]:
+    return tuple(tool.spec() for tool in offered(world, agent).values())
+
+
+def check_rules(policy: Policy) -> Policy:
+    """A rule for a misspelt tool would never apply, and nobody would notice."""
+    for number, rule in enumerate(policy.rules, 1):
+        known = any(fits(rule.tool.lower(), name.lower()) for name in TOOLS)
+        if not (known or rule.tool.startswith((mcp.PREFIX, "mcp*", "*"))):
+            near = "".join(f" Did you mean {n}?" for n in get_close_matches(rule.tool, TOOLS, n=1))
+            text = (
+                f"The policy is refused. rules[{number}].tool: no tool is named {rule.tool[:80]!r}."
+            )
+            raise HolonError("invalid", text + near)
+    return policy
+
+
+def brings_outside(call: Call) -> bool:
+    tool = TOOLS.get(call.name)
+    return tool is None or tool.brings_outside or tool.family in ("web", "memory")
 
 
 def only_reads(call: Call) -> bool:
@@ -68,12 +97,18 @@ def only_reads(call: Call) -> bool:
 
 
 def start(step: Step, call: Call) -> Answer:
-    if call.name.startswith(mcp.PREFIX) and has_family(step.settings, "mcp"):
-        return mcp.start(step, call, _arguments(call, ""))
-    if call.name not in (names := offered(step.settings)):
+    if call.name.startswith(mcp.PREFIX) and has_family(step.world, step.agent, "mcp"):
+        arguments = _arguments(call, "")
+        subject = json.dumps(arguments, ensure_ascii=False, sort_keys=True)
+        return authority.judge(step, call.name, [(subject,)]) or mcp.start(step, call, arguments)
+    if call.name not in (names := offered(step.world, step.agent)):
         hint = f"Your tools: {', '.join(names) or 'none'}."
         raise HolonError("not_found", f"There is no tool {call.name!r}.", hint)
-    return _parse(call).run(step)
+    tool = _parse(call)
+    has_rules = any(policy.rules for policy in step.agent.policies)
+    return authority.judge(step, call.name, tool.subjects(step) if has_rules else ()) or tool.run(
+        step
+    )
 
 
 def finish(step: Step, call: Call, outcome: Outcome) -> Answer:

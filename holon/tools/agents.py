@@ -6,13 +6,15 @@ from pydantic import Field
 
 from holon import inputs
 from holon.agents import Agent, Parent, Workspace, valid_name
-from holon.events import TaskChanged
+from holon.events import AgentChanged, TaskChanged
 from holon.guidance import FindTemplate
 from holon.inputs import Line
 from holon.jobs import Outcome
 from holon.lookups import RecallAgents, RecallModels
+from holon.policy import Policy, parse, within
 from holon.records import HolonError, derive_id
-from holon.rules import peers
+from holon.rules import authority, peers, workspaces
+from holon.rules.authority import Hold
 from holon.settings import ModelName
 from holon.step import Step
 from holon.text import headline
@@ -22,6 +24,7 @@ from holon.worktrees import AddWorktree
 
 MAX_DEPTH = 3
 MAX_CHILDREN = 16
+MAX_NAMED = 100
 
 
 class AgentTool(Tool):
@@ -48,53 +51,71 @@ class SpawnAgent(AgentTool):
             raise HolonError("busy", f"At most {MAX_CHILDREN} children run at once.", hint)
         if self.preset == "public_named":
             valid_name(self.agent_id or "", "agent_id, which public_named needs")
+            if len(step.agent.made or ()) >= MAX_NAMED:
+                raise HolonError("too_large", f"You have made {MAX_NAMED} named agents.")
         if self.template:
             return ask_host(step, FindTemplate(template=self.template))
-        return self._make_room(step)
+        return self._make_room(step, None)
 
     def finish(self, step: Step, outcome: Outcome) -> Answer:
         if not outcome.ok:
             return Done(outcome.text, ok=False)
         if step.turn.calls[0].lookup:
-            return self._make_room(step)
+            text = outcome.data.get("policy")
+            return self._make_room(step, parse(text) if text else None)
         if made := outcome.data.get("agent_id"):
             return Done(f"{made} exists and has your message. An answer will wake this work.")
-        return self._spawn(step, outcome)
+        memo = step.turn.calls[0].memo
+        return self._spawn(step, Policy.model_validate_json(memo) if memo else None, outcome)
 
-    def _make_room(self, step: Step) -> Answer:
+    def _make_room(self, step: Step, policy: Policy | None) -> Answer:
         if self.workspace_mode == "inherit":
-            return self._spawn(step, None)
+            return self._spawn(step, policy, None)
         if (root := turn_root(step)) is None:
             raise HolonError("invalid", "A worktree needs a repository.", "Attach one first.")
-        return Sent(step.send_job(AddWorktree(branch=f"holon/{step.new_id('child')}"), root))
+        job_id = step.send_job(AddWorktree(branch=f"holon/{step.new_id('child')}"), root)
+        return Sent(job_id, policy.model_dump_json() if policy else "")
 
-    def _spawn(self, step: Step, worktree: Outcome | None) -> Answer:
+    def _spawn(self, step: Step, policy: Policy | None, worktree: Outcome | None) -> Answer:
         maker, job_id = step.agent, step.new_id("task")
         thread = step.state.threads.get(step.turn.thread) or step.state.threads[GENERAL]
-        root = worktree.directory if worktree else turn_root(step)
-        inherited = (
-            () if worktree or not root else (Workspace(id=derive_id("ws", root), path=root),)
-        )
+        # A named agent outlives this item, so its worktree is not tidied with it.
+        owner = item_id(thread.id) if self.preset == "private_child" else None
+        tree = workspaces.record(step, worktree, owner) if worktree else None
+        root = tree.path if tree else turn_root(step)
         agent = Agent(
             id=(self.agent_id or "").lower(),
             host=maker.host,
             model=self.model or step.state.model(thread.id),
             effort=None if self.model else maker.effort,
             template=self.template or None,
-            makers=(*maker.makers, maker.id),
-            workspaces=inherited,
+            policy=policy,
+            bounds=maker.chain(item_id(thread.id) if self.preset == "private_child" else None),
+            repositories=step.state.confinement().repositories,
+            workspaces=(Workspace(id=derive_id("ws", root), path=root),) if root else (),
             active_workspace=root,
             created_at=step.now,
         )
         if self.preset == "private_child":
-            parent = Parent(agent_id=maker.id, task_id=job_id, work_item_id=step.new_id("work"))
+            parent = Parent(
+                agent_id=maker.id,
+                task_id=job_id,
+                work_item_id=step.new_id("work"),
+                worktree=tree.worktree if tree else None,
+            )
             name = f"{maker.id[:50]}-{job_id[-8:]}"
             agent = agent.but(id=name, parent=parent, temporary=True, mcp=maker.mcp)
         message = inputs.Say(
-            text=self.initial_message, hops=thread.hops, reply_to=item_id(thread.id)
+            text=self.initial_message,
+            hops=thread.hops,
+            reply_to=item_id(thread.id),
+            outside=thread.outside,
         )
-        order = inputs.Spawn(job_id=job_id, agent=agent, message=message, worktree=worktree)
+        order = inputs.Spawn(job_id=job_id, agent=agent, message=message)
         peers.post(step, agent.id, order)
+        made = tuple(dict.fromkeys((*(maker.made or ()), *([] if agent.parent else [agent.id]))))
+        if made != maker.made:
+            step.emit(AgentChanged(agent=step.agent.but(made=made)))
         if agent.parent is None:
             return Sent(job_id)
         task = Task(
@@ -130,7 +151,12 @@ class SendMessage(AgentTool):
     def finish(self, step: Step, outcome: Outcome) -> Answer:
         if not outcome.ok:
             return Done(outcome.text, ok=False)
-        name = self.agent_id.lower()
+        name, thread = self.agent_id.lower(), step.state.threads.get(step.turn.thread)
+        theirs = [Policy.model_validate(policy) for policy in outcome.data["policies"]]
+        is_answer = thread is not None and name in thread.peers
+        has_more = bool(theirs) and not within(theirs, step.agent.policies)
+        if has_more and not is_answer and not authority.is_permitted(step, "SendMessage", name):
+            return Hold(f"{name} may do more than this agent may", (name,))
         if refusal := peers.say(step, name, self.text):
             return Done(refusal, ok=False)
         wait = f'WaitFor(wake="external", resource="agent:{name}")'

@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from holon import shell
 from holon.inputs import Milliseconds
 from holon.jobs import Outcome, ReadOutput, RunCommand, SendInput
 from holon.lookups import RecallTasks
@@ -27,6 +28,9 @@ class ExecCommand(CommandTool):
     accepts_input: bool = Field(False, description="Keep stdin open for TaskInput.")
     yield_time_ms: Milliseconds = Field(10_000, description="Default 10000.")
     timeout_ms: Milliseconds | None = Field(None, description="Kill it after this. Default: never.")
+
+    def subjects(self, step: Step) -> list[tuple[str, ...]]:
+        return shell.commands(self.cmd)
 
     def run(self, step: Step) -> Answer:
         command = RunCommand(**dict(self)).but(
@@ -88,6 +92,9 @@ class TaskInput(CommandTool):
     task_id: str
     input: str = Field(description="Sent as it is: end a line with a newline.")
     close: bool = Field(False, description="Close stdin afterwards.")
+
+    def subjects(self, step: Step) -> list[tuple[str, ...]]:
+        return shell.commands(self.input)
 
     def run(self, step: Step) -> Answer:
         if child := tasks.live_task(step.state, self.task_id).child:

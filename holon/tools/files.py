@@ -1,10 +1,18 @@
 """Tools that read and change files on the agent's host."""
 
+import re
+
 from pydantic import Field
 
 from holon import jobs
 from holon.step import Step
-from holon.tools.tool import Answer, Sent, Tool, ask_host, turn_root
+from holon.tools.tool import Answer, Sent, Tool, ask_host, path_spellings, turn_root
+
+_PATCHED = re.compile(
+    r"^[ \t]*(?:---|\+\+\+|\*\*\* (?:\w+ File|Move to):|(?:rename|copy) (?:from|to)"
+    r"|diff --git .* (?=\"?b/))[ \t]*([^\t\r\n]+)",
+    re.MULTILINE,
+)
 
 
 class FileTool(Tool):
@@ -49,6 +57,11 @@ class ApplyPatch(FileTool):
     """Change several files at once, all or nothing, by a unified diff or a `*** Begin Patch`."""
 
     patch: str
+
+    def subjects(self, step: Step) -> list[tuple[str, ...]]:
+        named = (name.strip().strip('"') for name in _PATCHED.findall(self.patch))
+        paths = dict.fromkeys(re.sub("^[ab]/", "", name) for name in named)
+        return [path_spellings(step, path) for path in paths if path != "/dev/null"] or [("",)]
 
     def run(self, step: Step) -> Answer:
         return Sent(step.send_job(jobs.ApplyPatch(patch=self.patch), turn_root(step)))

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import posixpath
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ from holon.exchange import ToolSpec
 from holon.jobs import Outcome, Query, Read
 from holon.lookups import AnyLookup, AskHost
 from holon.messages import Attachment
+from holon.rules.authority import Hold
 from holon.settings import Settings
 from holon.step import Step
 
@@ -29,9 +31,11 @@ class Sent:
     """The call is a host job, whose result will come as input."""
 
     job_id: str
+    memo: str = ""
+    """Kept with the open call, for `finish`."""
 
 
-Answer = Done | Sent | AnyLookup
+Answer = Done | Sent | Hold | AnyLookup
 
 
 class Tool(BaseModel):
@@ -49,6 +53,11 @@ class Tool(BaseModel):
     @classmethod
     def is_configured(cls, settings: Settings) -> bool:
         return True
+
+    def subjects(self, step: Step) -> list[tuple[str, ...]]:
+        """What rules are matched against: by default, the first argument."""
+        name, value = next(iter(self), ("", None))
+        return [path_spellings(step, value) if name == "path" and value else (str(value or ""),)]
 
     def run(self, step: Step) -> Answer:
         raise NotImplementedError
@@ -71,7 +80,19 @@ def turn_root(step: Step) -> str | None:
 
 
 def ask_host(step: Step, query: Query) -> AskHost:
-    return AskHost(read=Read(agent_id=step.agent.id, root=turn_root(step), query=query))
+    root, confinement = turn_root(step), step.state.confinement()
+    return AskHost(
+        read=Read(agent_id=step.agent.id, root=root, confinement=confinement, query=query)
+    )
+
+
+def path_spellings(step: Step, path: str) -> tuple[str, ...]:
+    """From the working directory if it lies within, and in full. Symlinks are not seen here."""
+    root = turn_root(step)
+    if root is None or path.startswith("~"):
+        return (posixpath.normpath(path),)
+    whole = "/" + posixpath.normpath(posixpath.join(root, path)).lstrip("/")
+    return (whole.removeprefix(f"{root}/"), whole)
 
 
 def _plain(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from holon.work import GENERAL, Wait, Wake
 SILENCE = timedelta(days=1)
 _NO_SOURCE = (
     " Warning: no source is set up that could deliver this resource, so only "
-    "`holon event publish` or POST /api/events can wake you. Tell the operator if they need to know."
+    "`holon event publish` or POST /api/events can wake you."
 )
 
 

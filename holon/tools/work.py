@@ -39,6 +39,7 @@ def open_from_turn(step: Step, fields: WorkFields) -> WorkItem:
         run=source.run,
         hops=source.hops,
         peers=source.peers,
+        outside=source.outside,
         instructions=_already_read(source),
     )
     takes_turn = focus is None or focus.id == GENERAL or focus.wait is not None

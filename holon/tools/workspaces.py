@@ -1,11 +1,14 @@
 """Tools that choose where commands and file tools work."""
 
+import json
+
 from pydantic import Field
 
 from holon.agents import Workspace
 from holon.jobs import FindDirectory, Outcome
 from holon.records import HolonError
-from holon.rules import work_items, workspaces
+from holon.rules import authority, work_items, workspaces
+from holon.rules.authority import Hold
 from holon.step import Step
 from holon.tools.tool import Answer, Done, Sent, Tool, ask_host, turn_root
 from holon.work import GENERAL, item_id
@@ -58,7 +61,14 @@ class AttachWorkspace(WorkspaceTool):
     def finish(self, step: Step, outcome: Outcome) -> Answer:
         if outcome.directory is None:
             return Done(outcome.text, ok=False)
-        workspace = workspaces.attach(step, outcome.directory)
+        path, bounds = outcome.directory, step.state.confinement()
+        is_new = bounds.sandbox in ("workspace", "read-only") and not outcome.data.get("is_own")
+        if is_new and not authority.is_permitted(step, "AttachWorkspace", path):
+            exact = step.turn.calls[0].call.but(arguments=json.dumps({"path": path}))
+            return Hold("it would widen the sandbox", (path,), call=exact)
+        if is_new and authority.is_approved(step) and path != self.path:
+            return Done(f"{self.path} now leads to {path}, which was not approved.", ok=False)
+        workspace = workspaces.attach(step, path)
         return Done(f"Attached as {workspace.id}. {move_to(step, workspace.path).text}")
 
 

@@ -12,6 +12,7 @@ from holon.exchange import Failure
 from holon.fold import fold
 from holon.jobs import Outcome, Output, RunCommand
 from holon.messages import Origin
+from holon.policy import Policy, Rule
 from holon.rules import turns
 from holon.rules.deadlines import deadlines
 from holon.rules.decide import HostAway
@@ -19,6 +20,8 @@ from holon.state import State
 from holon.views import changed_records, work_view
 from holon_bus.codec import pack, unpack
 from support.desk import Desk, call
+
+ASKS_FOR_PUSH = Policy(rules=(Rule(match="push", action="ask", expires_after_seconds=20),))
 
 
 def any_call(rng, item, task):
@@ -42,6 +45,9 @@ def any_call(rng, item, task):
             call("SpawnAgent", initial_message="part"),
             call("Enqueue", text="later"),
             call("CreateTimer", summary="t", after_ms=4000),
+            call("ExecCommand", cmd="push"),
+            call("WriteFile", path="push", content=""),
+            call("ReadFile", path="push"),
             call("Nonsense"),
         ]
     )
@@ -60,6 +66,8 @@ def any_input(rng, item, task, ask):
             inputs.StartTask(summary="s", command=RunCommand(cmd="x"), work_item_id=item),
             inputs.StopTask(task_id=task),
             inputs.DismissAsk(ask_id=ask),
+            inputs.Decide(ask_id=ask, approve=rng.random() < 0.7),
+            inputs.Decide(ask_id=ask, approve=True),
             inputs.SetTimer(
                 summary="t",
                 schedule=inputs.Schedule(duration_ms=3000),
@@ -110,6 +118,7 @@ def check_no_stall(state):
         assert not (thread.ready and (thread.wait or running))
         if any(u.wakes for u in thread.unread):
             assert running or thread.ready or thread.wait.held, thread
+        assert not thread.approved or running or thread.ready or thread.wait.held, thread
         wait = thread.wait
         if wait and not running and id != "general" and wait.wake == "operator_input":
             assert any(ask.thread == id for ask in state.asks.values()), thread
@@ -125,7 +134,7 @@ def check_no_stall(state):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_the_guarantees_hold_in_any_order(seed):
-    rng, desk, records = random.Random(seed), Desk(), {}
+    rng, desk, records = random.Random(seed), Desk(policy=ASKS_FOR_PUSH), {}
     replayed, done = State(agent_id="main"), 0
     for _ in range(250):
         act(desk, rng)

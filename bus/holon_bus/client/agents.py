@@ -13,11 +13,13 @@ from holon.agents import DEFAULT_HOST, Workspace, valid_name
 from holon.guidance import FindTemplate, PrepareHome, ReadGuidance
 from holon.jobs import Read
 from holon.messages import Attachment, Origin, Priority, RunOptions
+from holon.policy import Policy, as_toml, parse
 from holon.previews import AskPreview, Preview
 from holon.records import HolonError
 from holon.settings import Effort
 from holon.text import clip
-from holon.views import AgentView, WorkView, agent_view, work_view
+from holon.tools import check_rules
+from holon.views import AgentStatus, AgentView, WorkView, agent_view, work_view
 from holon.work import GENERAL, Ask, Task, Timer
 from holon_bus import layout
 from holon_bus.bus import now
@@ -38,6 +40,12 @@ class AgentState(AgentView):
     timers: tuple[Timer, ...]
     asks: tuple[Ask, ...]
     external_triggers: tuple[dict[str, str], ...] = ()
+
+
+class PolicyView(Policy):
+    toml: str
+    bounded_by: tuple[str, ...]
+    """Its makers, whose policies bind it as well."""
 
 
 class WorkspaceView(Workspace):
@@ -94,11 +102,16 @@ class Agents:
     ) -> AgentView:
         """With a template, the host must be running. Its AgentHome is then there on return."""
         agent_id, host = valid_name(agent_id), valid_name(host, "host name")
+        proposed = None
         if template is not None:
             read = Read(agent_id=agent_id, query=FindTemplate(template=template))
             if not (found := await self._bus.ask_host(host, read)).ok:
                 raise HolonError("invalid", found.text)
-        command = inputs.CreateAgent(host=host, temporary=temporary, template=template)
+            template, text = found.text, found.data.get("policy")
+            proposed = check_rules(parse(text)) if text else None
+        command = inputs.CreateAgent(
+            host=host, temporary=temporary, template=template, policy=proposed
+        )
         view = await self._command(agent_id, command, check=False)
         home = PrepareHome(born=view.identity.created_at, template=template)
         with contextlib.suppress(Unreachable):  # Its first turn does the same.
@@ -126,6 +139,23 @@ class Agents:
     ) -> AgentView:
         """None, for either, goes back to what the settings say."""
         return await self._command(agent_id, inputs.SetModel(model=model, effort=effort))
+
+    async def policy(self, agent_id: str) -> PolicyView:
+        agent = (await self._bus.journal.load(await self._sender.agent_id(agent_id))).state.agent
+        assert agent is not None
+        own = agent.own_policy or agent.policies[-1]
+        return PolicyView(**dict(own), toml=as_toml(own), bounded_by=agent.makers)
+
+    async def set_policy(self, agent_id: str, policy: Policy | str | dict[str, Any]) -> PolicyView:
+        """Text is TOML. A policy with any fault is refused whole, and the old one stays."""
+        policy = check_rules(policy if isinstance(policy, Policy) else parse(policy))
+        await self._command(agent_id, inputs.SetPolicy(policy=policy))
+        return await self.policy(agent_id)
+
+    async def pause(self, paused: bool = True) -> None:
+        """While paused no agent calls a model or starts a call. Commands that run go on."""
+        await self._bus.change_world(paused=paused)
+        await self.recheck_parked("running" if paused else "parked")
 
     async def preview(self, agent_id: str, work_item_id: str | None = None) -> Preview:
         """The request for the next reply of an item, or of the general conversation."""
@@ -210,10 +240,10 @@ class Agents:
             kept = [Attachment(name="payload.json", media_type=kind, size=len(whole), blob=blob)]
         return await self.enqueue(agent_id, clip(text, SHOWN_PAYLOAD_BYTES), priority, source, kept)
 
-    async def recheck_parked(self) -> None:
+    async def recheck_parked(self, status: AgentStatus = "parked") -> None:
         """Have parked agents look again now, because settings or keys changed."""
         for agent_id, view in builtins.list((await self._bus.agents.all()).items()):
-            if view.status == "parked":
+            if view.status == status:
                 origin, body = Origin(kind="runtime"), inputs.Recheck()
                 given = inputs.Input(
                     id=uuid.uuid4().hex, created_at=now(), origin=origin, body=body

@@ -7,9 +7,10 @@ from holon import inputs
 from holon.agents import MAIN
 from holon.messages import RUNTIME
 from holon.records import HolonError
+from holon.rules.budgets import amount_in
 from holon.work import Ask
 from holon_bus.bus import now
-from holon_bus.client.sender import Queued, Sender, page
+from holon_bus.client.sender import Queued, Sender, check_text, page
 
 
 class Asks:
@@ -26,9 +27,36 @@ class Asks:
         return await self._sender.find(self._bucket, "ask", id, None)
 
     async def answer(self, id: str, text: str) -> Queued:
+        """An amount raises a budget. Words never approve a call: that takes `approve`."""
         ask = await self._open(id)
+        if ask.approval:
+            hint = f"Use `holon approve {ask.id}`, or `holon deny {ask.id} --reason TEXT`."
+            raise HolonError("invalid", f"{ask.id} is an approval.", hint)
+        if ask.over:
+            if (amount := amount_in(text)) is None:
+                hint = f"Answer with one, or use `holon approve {ask.id}`."
+                raise HolonError("invalid", "That is not an amount.", hint)
+            await self._decide(inputs.Decide(ask_id=ask.id, approve=True, amount=amount))
+            return Queued(agent_id=ask.agent_id, message_id=ask.id)
         say = inputs.Say(text=text, work_item_id=ask.work_item_id, ask_id=ask.id)
         return await self._sender.say(ask.agent_id, say)
+
+    async def approve(self, id: str, *, always: bool = False) -> Ask:
+        """With `always`, a rule allows the same from now on, or the raised budget is kept."""
+        return await self._decide(inputs.Decide(ask_id=id, approve=True, always=always))
+
+    async def deny(self, id: str, reason: str = "") -> Ask:
+        check_text(reason, may_be_empty=True)
+        return await self._decide(inputs.Decide(ask_id=id, approve=False, reason=reason))
+
+    async def _decide(self, decision: inputs.Decide) -> Ask:
+        ask = await self._open(decision.ask_id)
+        try:
+            await self._sender.command(ask.agent_id, decision.but(ask_id=ask.id))
+        except HolonError:
+            await self._open(ask.id)  # Says who came first, if someone did.
+            raise
+        return await self.get(ask.id)
 
     async def dismiss(self, id: str) -> Ask:
         """Take a notice out of the inbox. One that work is waiting on cannot be dismissed."""

@@ -80,7 +80,8 @@ class Runs:
             return run.but(final_text="The agent is stopped.", continue_with=command)
         if asks:
             text = "\n\n".join(ask.text for ask in asks)
-            return run.but(final_text=text, continue_with=f"holon answer {asks[0].id} TEXT")
+            how = "approve {}" if asks[0].approval or asks[0].over else "answer {} TEXT"
+            return run.but(final_text=text, continue_with=f"holon {how.format(asks[0].id)}")
         briefs = await History(self._sender).briefs(state.agent_id, limit=50)
         texts = [b.text for b in briefs if (b.run_id, b.kind) == (run_id, "result")][:1]
         texts += [f"Waiting for: {wait.reason}" for wait in waits]

@@ -53,7 +53,7 @@ class Tasks:
     ) -> TaskOutput:
         """A stretch from `offset`; read on from its `next_offset`. `wait_ms` waits for the end."""
         task = await self.get(id, agent_id)
-        if task.child:
+        if task.kind != "command":
             return await self._report(task, wait_ms)
         agent = await self._sender.agent(task.agent_id, or_deleted=True)
         query = ReadOutput(task_id=task.id, offset=offset, wait_ms=wait_ms)

@@ -1,5 +1,7 @@
-"""`holon prompt`, and the operator's inbox: `inbox`, `answer` and `dismiss`."""
+"""`holon prompt`, and the operator's inbox."""
 
+import base64
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -19,7 +21,7 @@ from holon_gateways.cli.flags import (
     owner,
     read_text,
 )
-from holon_gateways.cli.output import hanging, relative, show
+from holon_gateways.cli.output import CommandError, hanging, relative, show
 
 AskId = Annotated[
     str,
@@ -39,6 +41,17 @@ def prompt(
         Literal["interject", "next", "normal", "background"],
         typer.Option(help="Its place among the agent's other input."),
     ] = "normal",
+    attach: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--attach",
+            "--image",
+            "--file",
+            exists=True,
+            dir_okay=False,
+            help="Send a file or an image too.",
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Send an agent a message, and return once it is stored.
@@ -49,7 +62,13 @@ def prompt(
       holon prompt "Leave the lock file alone" --work-item work_3f
     """
     path = control_path(owner(api, agent, work_item), "prompt")
-    queued = api.post(path, text=read_text(text), work_item_id=work_item, priority=priority)
+    queued = api.post(
+        path,
+        text=read_text(text),
+        work_item_id=work_item,
+        priority=priority,
+        attachments=[_upload(file) for file in attach or ()] or None,
+    )
     show(as_json, queued, _sent(queued))
 
 
@@ -63,7 +82,10 @@ def inbox(
 ) -> None:
     """Show the questions and notices that need you, from all agents."""
     asks = api.get("/api/inbox", agent_id=agent, limit=limit, cursor=cursor)
-    listed = "\n\n".join([*map(_ask, asks), "Reply with `holon answer ASK TEXT`."])
+    how = "Reply with `holon answer ASK TEXT`."
+    if any(ask["approval"] or ask["over"] for ask in asks):
+        how += " Decide with `holon approve ASK` or `holon deny ASK`."
+    listed = "\n\n".join([*map(_ask, asks), how])
     show(as_json, asks, listed if asks else "Nothing needs you.")
     if len(asks) == limit and not as_json:
         note_more(asks[-1]["id"])
@@ -84,6 +106,39 @@ def dismiss(api: Api, ask: AskId, as_json: AsJson = False) -> None:
     """Take a notice out of the inbox. One that work is waiting on stays."""
     dismissed = api.post(f"/api/inbox/{segment(ask)}/dismiss")
     show(as_json, dismissed, f"Dismissed {dismissed['id']}.")
+
+
+@connected
+def approve(
+    api: Api,
+    ask: AskId,
+    always: Annotated[bool, typer.Option("--always", help="Put it in the policy too.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Let a call run, exactly as it is shown and once, or raise a budget."""
+    approved = api.post(f"/api/inbox/{segment(ask)}/approve", always=always)
+    show(as_json, approved, f"Approved {approved['id']}.")
+
+
+@connected
+def deny(
+    api: Api,
+    ask: AskId,
+    reason: Annotated[str | None, typer.Option(help="What the agent is told.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Refuse a call. The work goes on without it."""
+    denied = api.post(f"/api/inbox/{segment(ask)}/deny", reason=reason and read_text(reason))
+    show(as_json, denied, f"Denied {denied['id']}.")
+
+
+def _upload(file: Path) -> Json:
+    with file.open("rb") as opened:
+        data = opened.read(25 * 2**20 + 1)
+    if len(data) > 25 * 2**20:
+        raise CommandError("too_large", f"{file} is over the limit of 25 MB.")
+    name = file.name.encode(errors="replace").decode()
+    return {"name": name, "data_base64": base64.b64encode(data).decode()}
 
 
 def _sent(queued: Json) -> str:

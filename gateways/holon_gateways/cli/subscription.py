@@ -49,8 +49,8 @@ def add(
     \b
     Example:
       holon subscription add --agent reviewer --resource 'github:acme/api#*' \\
-        --type 'pull_request.*' --match '{"pull_request.draft": false, "pull_request.state": "open"}' \\
-        --open-work-item 'Review {resource}'
+        --type 'pull_request.*' --open-work-item 'Review {resource}' \\
+        --match '{"pull_request.draft": false, "pull_request.state": "open"}'
     """
     added = api.post(
         control_path(agent, "subscriptions"),

@@ -4,22 +4,26 @@ from dataclasses import dataclass
 from importlib import resources
 
 from holon import briefing, conversation, summaries, tools
+from holon.agents import Agent
 from holon.conversation import Conversation, Round
 from holon.events import Commit, Compacted, Opening, Shown
 from holon.exchange import ModelInfo, Prompt, ToolSpec
 from holon.guidance import Guidance, PrepareHome, ReadGuidance, Section
 from holon.jobs import Query, Read
 from holon.mcp import ListMcpTools, McpTools
+from holon.policy import as_toml, strictest
 from holon.records import HolonError
 from holon.rules.delivery import next_batch
 from holon.rules.work_items import mirror
-from holon.settings import Settings
 from holon.state import State
-from holon.text import size
+from holon.text import clip, size
 from holon.window import LONGEST_HISTORY, Window, prompt_size, tools_size
+from holon.world import World
 from holon_bus.bus import Bus, now
 from holon_bus.codec import R
 from holon_workers.agent.archive import Archive
+
+POLICY_BYTES = 3000
 
 
 def prompt_file(name: str) -> str:
@@ -43,28 +47,31 @@ class Context:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._system = prompt_file("system")
+        self._policy = prompt_file("policy")
         self.archive = Archive(bus)
 
     async def request(
         self,
         state: State,
-        settings: Settings,
+        world: World,
         limits: ModelInfo,
         refused: int | None,
         unstored: Commit | None,
     ) -> Request:
-        turn = state.turn
+        turn, agent = state.turn, state.agent
         assert turn is not None
+        assert agent is not None
         thread, remembering = state.threads[turn.thread], state.remembering()
         commits = {unstored.prev: unstored} if unstored else {}
         commits |= await self.archive.commits(state.agent_id, {*remembering.history} - {*commits})
         past = conversation.rounds(remembering.history, commits)
         opening = next((r.replied.opening for r in past if r.address == turn.opened), None)
 
-        mcp = await self._mcp_tools(state, settings, opening)
-        specs: tuple[ToolSpec, ...] = (*tools.specs(settings), *mcp.tools)
+        mcp = await self._mcp_tools(state, world, opening)
+        specs: tuple[ToolSpec, ...] = (*tools.specs(world, agent), *mcp.tools)
         own = self._system.replace("{agent_id}", state.agent_id)
-        window = Window.of(limits, refused, fixed=size(own) + tools_size(specs))
+        policy = self._policy_section(agent)
+        window = Window.of(limits, refused, fixed=size(own + policy.text) + tools_size(specs))
 
         shown = tuple(
             Shown(id=u.id, address=u.address) for u in next_batch(thread, window.messages)
@@ -76,7 +83,7 @@ class Context:
         new = guidance = None
         if opening is None:
             guidance = await self._guidance(state, window)
-            sections = (Section(name="Holon", text=own), *guidance.sections)
+            sections = (Section(name="holon", text=own), policy, *guidance.sections)
             system = "\n\n".join(section.text.strip() for section in sections)
             problems = (*mcp.problems, *guidance.problems)
             parts = (
@@ -102,6 +109,11 @@ class Context:
         draft = summaries.draft(remembering.id, past, summary, talk) if too_long and past else None
         return Request(prompt, shown, new, sections, guidance, window, draft)
 
+    def _policy_section(self, agent: Agent) -> Section:
+        rules = tuple(dict.fromkeys(rule for policy in agent.policies for rule in policy.rules))
+        text = as_toml(strictest(agent.policies).but(rules=rules), brief=True)
+        return Section(name="policy", text=self._policy + clip(text, POLICY_BYTES))
+
     async def _guidance(self, state: State, window: Window) -> Guidance:
         assert state.agent is not None
         assert state.turn is not None
@@ -113,13 +125,11 @@ class Context:
         )
         return await self._ask_host(state, query, Guidance)
 
-    async def _mcp_tools(
-        self, state: State, settings: Settings, opening: Opening | None
-    ) -> McpTools:
+    async def _mcp_tools(self, state: State, world: World, opening: Opening | None) -> McpTools:
         assert state.agent is not None
         if opening and opening.mcp_tools:
             return McpTools.model_validate_json(await self.archive.get(opening.mcp_tools))
-        if opening or not state.agent.mcp or not tools.has_family(settings, "mcp"):
+        if opening or not state.agent.mcp or not tools.has_family(world, state.agent, "mcp"):
             return McpTools()
         return await self._ask_host(state, ListMcpTools(servers=state.agent.mcp), McpTools)
 
@@ -129,7 +139,12 @@ class Context:
     async def _ask_host(self, state: State, query: Query, kind: type[R]) -> R:
         assert state.agent is not None
         assert state.turn is not None
-        read = Read(agent_id=state.agent_id, root=state.root(state.turn.thread), query=query)
+        read = Read(
+            agent_id=state.agent_id,
+            root=state.root(state.turn.thread),
+            query=query,
+            confinement=state.confinement(),
+        )
         outcome = await self._bus.ask_host(state.agent.host, read)
         if not outcome.ok:
             raise HolonError("unavailable", f"The host {state.agent.host} failed: {outcome.text}")

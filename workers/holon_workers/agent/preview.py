@@ -17,20 +17,20 @@ from holon_workers.agent.thinking import Thinking
 
 async def preview(bus: Bus, thinking: Thinking, asked: AskPreview) -> Preview:
     try:
-        state, settings = (await bus.journal.load(asked.agent_id)).state, await bus.settings()
+        state, world = (await bus.journal.load(asked.agent_id)).state, await bus.world()
         if not state.exists or asked.thread not in state.threads:
             return Preview(error=f"{asked.thread} is not open.")
-        step = Step(state, now(), "preview", settings)
+        step = Step(state, now(), "preview", world)
         if state.turn and state.turn.calls:
             calls.cut_off(step, "(Its result is not in yet.)", stop_commands=False)
         state = step.state
         if not state.in_turn(asked.thread):
             state.turn = Turn(id="", home=asked.thread, thread=asked.thread, started=state.seq)
-        request = await thinking.request(state, settings, step.commit(None))
+        request = await thinking.request(state, world, step.commit(None))
     except HolonError as error:
         return Preview(error=str(error))
     return Preview(
-        model=state.model(asked.thread) or settings.model.default,
+        model=state.model(asked.thread) or world.settings.model.default,
         parts=tuple(_parts(request)),
         tools=request.prompt.tools,
         tool_tokens=tokens(tools_size(request.prompt.tools)),

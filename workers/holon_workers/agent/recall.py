@@ -49,7 +49,7 @@ async def tasks(bus: Bus, state: State, query: RecallTasks) -> Outcome:
         task = known.get(query.id) or await bus.tasks.get(_key(state, query.id))
         if task is None:
             return Outcome(ok=False, text=f"There is no task {query.id}. Try ListTasks.")
-        more = task.report if task.child else "TaskOutput shows what it wrote."
+        more = task.report if task.kind != "command" else "TaskOutput shows what it wrote."
         return Outcome(text=f"{standing(task)}. {more}")
     known = {task.id: task for task in await bus.tasks.under(state.agent_id)} | known
     found: list[Task] = [task for task in known.values() if task.background]
@@ -74,9 +74,9 @@ async def agents(bus: Bus, state: State, query: RecallAgents) -> Outcome:
         return _listing([_agent_line(view) for view in views], "agents")
     view = await bus.agents.get(query.id)
     if view and is_seen(view):
-        return Outcome(text=_agent_line(view))
+        return Outcome(text=_agent_line(view), data=view.model_dump(include={"policies"}))
     if any(task.child == query.id for task in state.tasks.values()):
-        return Outcome(text=f"{query.id} is starting.")
+        return Outcome(text=f"{query.id} is starting.", data={"policies": []})
     return Outcome(ok=False, text=f"There is no agent {query.id}. AgentGet lists them.")
 
 

@@ -8,8 +8,10 @@ from holon.settings import Settings
 from holon.state import Ceiling, State
 from holon.text import clip
 from holon.window import prompt_size
+from holon.world import World
 from holon_bus.bus import Bus, Live
 from holon_workers.agent.context import Context, Request, prompt_file
+from holon_workers.agent.ledger import over_budget
 from holon_workers.agent.models import Models
 
 
@@ -19,22 +21,24 @@ class Thinking:
         self._summing_up = prompt_file("summary")
         self.context = Context(bus)
 
-    async def request(
-        self, state: State, settings: Settings, unstored: Commit | None = None
-    ) -> Request:
+    async def request(self, state: State, world: World, unstored: Commit | None = None) -> Request:
         """`unstored` is a commit that the state holds but the journal does not."""
+        settings = world.settings
         model = _model(state, settings)
         refused = state.ceiling.refused if state.ceiling and state.ceiling.model == model else None
         limits = await self._models.describe(settings, model or None)
-        return await self.context.request(state, settings, limits, refused, unstored)
+        return await self.context.request(state, world, limits, refused, unstored)
 
     async def think(self, state: State) -> Result:
         assert state.turn is not None
-        settings, parked = await self._bus.settings(), state.parked
+        if over := await over_budget(self._bus, state):
+            return over
+        world, parked = await self._bus.world(), state.parked
+        settings = world.settings
         model = state.model(state.turn.thread)
         if parked and parked.fingerprint == self._models.fingerprint(settings, model):
             return Failure(kind="setup", text=parked.text, fingerprint=parked.fingerprint)
-        request = await self.request(state, settings)
+        request = await self.request(state, world)
         if request.guidance and (edited := request.guidance.edited_plan) is not None:
             plan = clip(edited, PLAN_CHARS)
             if plan != state.items[state.turn.thread].plan:

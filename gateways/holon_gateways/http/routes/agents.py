@@ -1,6 +1,6 @@
 """Agents."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter
 
@@ -8,7 +8,7 @@ from holon.agents import DEFAULT_HOST
 from holon.previews import Preview
 from holon.settings import Effort, ModelName
 from holon.views import AgentView
-from holon_bus.client.agents import AgentState
+from holon_bus.client.agents import AgentState, PolicyView
 from holon_gateways.http.bodies import Name, Strict
 from holon_gateways.http.gateway import AGENT, CONTROL, Cursor, Holon, Limit
 
@@ -28,6 +28,16 @@ class Control(Strict):
 class Model(Strict):
     model: ModelName | None
     effort: Effort | None = None
+
+
+class NewPolicy(Strict):
+    policy: str | dict[str, Any]
+    """TOML, or the same as an object."""
+
+
+class Paused(Strict):
+    ok: bool = True
+    paused: bool
 
 
 @router.get("/api/agents/list")
@@ -75,3 +85,25 @@ async def delete(holon: Holon, agent_id: str, body: Strict) -> AgentView:
 async def set_model(holon: Holon, agent_id: str, body: Model) -> AgentView:
     """Null goes back to the default of the settings."""
     return await holon.agents.set_model(agent_id, body.model, body.effort)
+
+
+@router.get(AGENT + "/policy")
+async def policy(holon: Holon, agent_id: str) -> PolicyView:
+    return await holon.agents.policy(agent_id)
+
+
+@router.post(CONTROL + "/policy")
+async def set_policy(holon: Holon, agent_id: str, body: NewPolicy) -> PolicyView:
+    return await holon.agents.set_policy(agent_id, body.policy)
+
+
+@router.post("/api/control/pause")
+async def pause(holon: Holon, body: Strict) -> Paused:
+    await holon.agents.pause()
+    return Paused(paused=True)
+
+
+@router.post("/api/control/resume")
+async def resume(holon: Holon, body: Strict) -> Paused:
+    await holon.agents.pause(False)
+    return Paused(paused=False)

@@ -1,6 +1,7 @@
 """The operator's inbox."""
 
 from fastapi import APIRouter
+from pydantic import StrictBool
 
 from holon.work import Ask
 from holon_bus.client.sender import Queued
@@ -12,6 +13,15 @@ router = APIRouter(tags=["inbox"])
 
 class Answer(Strict):
     text: str
+
+
+class Approve(Strict):
+    always: StrictBool = False
+
+
+class Deny(Strict):
+    reason: str | None = None
+    text: str | None = None
 
 
 @router.get("/api/inbox")
@@ -34,3 +44,13 @@ async def answer(holon: Holon, id: str, body: Answer) -> Queued:
 @router.post("/api/inbox/{id}/dismiss")
 async def dismiss(holon: Holon, id: str, body: Strict) -> Ask:
     return await holon.asks.dismiss(id)
+
+
+@router.post("/api/inbox/{id}/approve")
+async def approve(holon: Holon, id: str, body: Approve) -> Ask:
+    return await holon.asks.approve(id, always=body.always)
+
+
+@router.post("/api/inbox/{id}/deny")
+async def deny(holon: Holon, id: str, body: Deny) -> Ask:
+    return await holon.asks.deny(id, body.reason or body.text or "")

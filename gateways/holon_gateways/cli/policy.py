@@ -1,0 +1,68 @@
+"""`holon agent policy`, `holon pause` and `holon resume`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from holon_gateways.cli.api import Api, Json, agent_path, connected, control_path
+from holon_gateways.cli.flags import MAIN, AsJson, agent_ids
+from holon_gateways.cli.output import CommandError, show
+
+app = typer.Typer(help="What an agent may do and spend.", no_args_is_help=True)
+Named = Annotated[str, typer.Argument(metavar="AGENT", autocompletion=agent_ids)]
+
+
+@app.command()
+@connected
+def get(api: Api, agent: Named = MAIN, as_json: AsJson = False) -> None:
+    """Print the policy as TOML, ready to be edited and set."""
+    policy = api.get(agent_path(agent, "policy"))
+    show(as_json, policy, _text(policy))
+
+
+@app.command("set")
+@connected
+def set_policy(
+    api: Api,
+    file: Annotated[
+        Path, typer.Option(exists=True, dir_okay=False, allow_dash=True, help="TOML; - for stdin.")
+    ],
+    agent: Named = MAIN,
+    as_json: AsJson = False,
+) -> None:
+    """Replace the policy. It applies from the next call on, to the agents that it made too.
+
+    Example: holon agent policy set reviewer --file policy.toml
+    """
+    from holon_bus.config_files import decode
+
+    try:
+        text = decode(sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes())
+    except (OSError, UnicodeError) as error:
+        raise CommandError("invalid", f"{file} cannot be read as text: {error}.") from None
+    if not text.strip():
+        hint = 'For the default policy, write sandbox = "guarded".'
+        raise CommandError("invalid", f"{file} is empty, so the old policy stays.", hint)
+    policy = api.post(control_path(agent, "policy"), policy=text)
+    show(as_json, policy, _text(policy))
+
+
+@connected
+def pause(api: Api, as_json: AsJson = False) -> None:
+    """Stop all agents from calling models and tools. Input is kept, and commands run on."""
+    show(as_json, api.post("/api/control/pause"), "Paused. `holon resume` lets work go on.")
+
+
+@connected
+def resume(api: Api, as_json: AsJson = False) -> None:
+    """Let all agents go on after a pause."""
+    show(as_json, api.post("/api/control/resume"), "Resumed.")
+
+
+def _text(policy: Json) -> str:
+    makers = ", ".join(policy["bounded_by"])
+    return (f"# The policies of {makers} bind it too.\n" if makers else "") + str(
+        policy["toml"]
+    ).rstrip()

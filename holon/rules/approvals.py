@@ -1,0 +1,123 @@
+"""Approvals: a call waits in the inbox, and runs as it stands once an operator says so.
+
+It runs at the start of its thread's next turn, before any model call, and its outcome is a message.
+"""
+
+import json
+from datetime import timedelta
+
+from holon.events import AskChanged, CallApproved, TaskChanged, Waiting
+from holon.exchange import Call, CallResult
+from holon.messages import Message, Origin
+from holon.policy import Policy, Rule
+from holon.records import HolonError, derive_id
+from holon.rules import bounds
+from holon.rules.authority import Hold
+from holon.rules.delivery import deliver, tell, wake
+from holon.rules.operator_inbox import close_ask, post_brief
+from holon.step import Step
+from holon.text import clip, headline
+from holon.work import Approval, Ask, Task, Wait, item_id
+
+SHOWN_BYTES = 16_000
+MAX_PER_THREAD = 20
+
+
+def request(step: Step, call: Call, hold: Hold) -> Ask:
+    """The thread waits. The same call again finds the same ask."""
+    thread, call = step.turn.thread, hold.call or call
+    if thread not in step.state.threads:
+        raise HolonError("conflict", "That needs approval, but this turn's WorkItem has closed.")
+    root = step.state.root(thread)
+    topic = derive_id("approval", call.name, call.arguments, root)
+    if (ask := step.state.open_ask(thread, topic)) is None:
+        if sum(a.thread == thread for a in step.state.asks.values()) >= MAX_PER_THREAD:
+            raise HolonError("busy", f"{MAX_PER_THREAD} of your calls await approval already.")
+        lapse = timedelta(seconds=hold.expires_after) if hold.expires_after else None
+        question = f"Allow this call in {root or 'the AgentHome'}? It asks because {hold.why}."
+        ask = Ask(
+            id=step.new_id("ask"),
+            agent_id=step.agent.id,
+            work_item_id=item_id(thread),
+            kind="approval",
+            topic=topic,
+            text=f"{question}\n\n{_shown(call)}",
+            approval=Approval(call=call, root=root, subjects=hold.subjects),
+            expires_at=step.now + lapse if lapse else None,
+            created_at=step.now,
+        )
+        step.emit(AskChanged(thread=thread, ask=ask))
+        post_brief(step, thread, "question", ask.text)
+    reason = f"approval of {call.name}: {headline(hold.subjects[0])}"
+    wait = Wait(wake="operator_input", reason=reason, resource=ask.id, since=step.now)
+    step.emit(Waiting(thread=thread, wait=wait))
+    return ask
+
+
+def approve(step: Step, ask: Ask, by: str, *, always: bool) -> None:
+    assert ask.approval is not None
+    close_ask(step, ask, by, status="approved")
+    call = ask.approval.call.but(id=step.new_id("call"))
+    step.emit(CallApproved(thread=ask.thread, ask_id=ask.id, approval=ask.approval.but(call=call)))
+    wake(step, ask.thread, f"{by} approved {ask.id}", "next")
+    if always:
+        bounds.amend(step, lambda policy: _allowing(policy, call.name, ask.approval))
+
+
+def deny(step: Step, ask: Ask, by: str, reason: Message | None) -> None:
+    """Only the reason, if there is one, is in the operator's own words."""
+    close_ask(step, ask, by, status="denied")
+    _refuse(step, ask, "The operator denied it. Do not try the same another way.")
+    if reason:
+        deliver(step, ask.thread, reason)
+
+
+def expire(step: Step, ask: Ask) -> None:
+    close_ask(step, ask, status="expired")
+    _refuse(step, ask, "Nobody approved it in time.")
+
+
+def report(step: Step, ask_id: str, result: CallResult) -> None:
+    """An approved call has its result. A command is a task already, and any other becomes one."""
+    thread, origin = step.turn.thread, Origin(kind="task", name=ask_id)
+    if result.name != "ExecCommand":
+        task = Task(
+            id=step.new_id("task"),
+            agent_id=step.agent.id,
+            work_item_id=item_id(thread),
+            kind="call",
+            status="completed" if result.ok else "failed",
+            summary=f"{result.name}, approved in {ask_id}",
+            report=clip(result.text, 4000),
+            background=True,
+            created_at=step.now,
+            ended_at=step.now,
+        )
+        step.emit(TaskChanged(task=task))
+    if thread in step.state.threads:
+        text = f"{ask_id} was approved, so {result.name} was called. Its result:\n{result.text}"
+        tell(step, thread, text, origin)
+
+
+def _refuse(step: Step, ask: Ask, why: str) -> None:
+    assert ask.approval is not None
+    call = f"{ask.approval.call.name} `{headline(ask.approval.subjects[0])}`"
+    tell(step, ask.thread, f"{call} ({ask.id}) was not run. {why}", wakes=True)
+
+
+def _allowing(policy: Policy, tool: str, approval: Approval | None) -> Policy:
+    subjects = approval.subjects if approval else ()
+    rules = (Rule(tool=tool, match=one.replace("*", "\\*"), action="allow") for one in subjects)
+    return Policy.model_validate(
+        dict(policy) | {"rules": tuple(dict.fromkeys((*rules, *policy.rules)))}
+    )
+
+
+def _shown(call: Call) -> str:
+    """Each argument on its own lines, indented, so that none can pass for another."""
+    lines = [call.name]
+    for name, value in json.loads(call.arguments or "{}", strict=False).items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        text = clip(f"{name}: {text}", SHOWN_BYTES, "`holon inbox --json` has all of it")
+        lines.append("  " + "\n    ".join(text.splitlines()))
+    return "```\n" + "\n".join(lines).replace("```", "`\u200b``") + "\n```"

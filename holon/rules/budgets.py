@@ -1,0 +1,75 @@
+"""Work that has reached a budget waits, behind one entry in the inbox that can raise it."""
+
+import re
+
+from holon import inputs
+from holon.budgets import Over
+from holon.events import AgentChanged, Waiting
+from holon.records import HolonError
+from holon.rules import bounds, peers, turns
+from holon.rules.operator_inbox import ask, close_ask
+from holon.step import Step
+from holon.work import GENERAL, Ask, Wait
+
+MAX_RAISES = 200
+
+
+def stop(step: Step, reached: inputs.OverBudget) -> None:
+    thread, over = step.turn.thread, reached.over
+    turns.halt(step)
+    wait = Wait(
+        wake="operator_input",
+        reason=over.text,
+        since=step.now,
+        recheck_at=step.midnight if over.is_daily else None,
+        held=True,
+        over_budget=True,
+    )
+    step.emit(Waiting(thread=thread, wait=wait))
+    if reached.tell == step.agent.id:
+        report(step, over)
+    else:
+        peers.post(step, reached.tell, reached)
+
+
+def report(step: Step, over: Over) -> None:
+    """Word from below may have crossed with a raise, which is then passed down again."""
+    own = step.agent.own_policy if over.owner == step.agent.id else None
+    limit = max(getattr(own.budget, over.limit) if own else 0, step.agent.raised.get(over.key, 0))
+    if limit > over.value:
+        bounds.pass_down(step)
+        return
+    text = (
+        f"{over.text} The work is kept{', and goes on at midnight' * over.is_daily}. Approve this "
+        f"to allow {over.amount(_raised(over))}, or answer with the amount to allow."
+    )
+    thread = over.scope if over.scope in step.state.items else GENERAL
+    expires_at = step.midnight if over.is_daily else None
+    ask(step, thread, f"budget {over.key}", text, over=over, expires_at=expires_at)
+
+
+def lift(step: Step, entry: Ask, by: str, to: float | None = None, *, always: bool = False) -> None:
+    over = entry.over
+    assert over is not None
+    to = _raised(over) if to is None else to
+    if to <= over.value:
+        raise HolonError("invalid", f"That is no more than {over.amount(over.value)}.")
+    close_ask(step, entry, by, status="approved")
+    raised = dict([*step.agent.raised.items(), (over.key, to)][-MAX_RAISES:])
+    step.emit(AgentChanged(agent=step.agent.but(raised=raised)))
+    if always:
+        change = {over.limit: to if over.limit.startswith("usd") else int(to)}
+        bounds.amend(step, lambda policy: policy.but(budget=policy.budget.but(**change)))
+    else:
+        bounds.pass_down(step)
+
+
+def amount_in(text: str) -> float | None:
+    found = re.fullmatch(
+        r"\$?(\d{1,15}(?:\.\d{1,6})?)([kM]?)", re.sub(r"[\s_]|,(?=\d{3})", "", text)
+    )
+    return float(found[1]) * {"": 1, "k": 1e3, "M": 1e6}[found[2]] if found else None
+
+
+def _raised(over: Over) -> float:
+    return over.value * 2 or 1

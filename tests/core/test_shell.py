@@ -1,0 +1,92 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from holon.policy import Policy, Rule
+from holon.shell import commands
+from holon.text import fits
+
+
+def actions(script, *rules):
+    policy = Policy(rules=tuple(Rule(match=match, action=action) for match, action in rules))
+    found = (policy.rule_for("ExecCommand", subject, False) for subject in commands(script))
+    return {rule.action for rule in found if rule}
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "git push",
+        "make && git push origin main",
+        "make;git   push",
+        "make\ngit push",
+        "false || 'git' \"push\"",
+        "sleep 1 & git push",
+        "echo $(git push)",
+        'echo "a $(git push) b"',
+        "echo `git push`",
+        "(cd x; git push)",
+        "if true; then git push; fi",
+        "for r in a b; do git push $r; done",
+        "{ git push; }",
+        "cat <(git push)",
+        "GIT_TRACE=1 git push",
+        "sudo -u me env A=1 /usr/bin/git push",
+        "timeout 5 git -C repo -c a=b --no-pager push",
+        "bash -lc 'make; git push'",
+        "eval git push",
+        "git \\\n push",
+        "cat <<EOF\n$(git push)\nEOF",
+        "bash <<'EOF'\ngit push\nEOF",
+        "cat <<'EOF'\nit's data\nEOF\ngit push",
+        "echo hi # it's a comment\ngit push",
+    ],
+)
+def test_a_command_is_found_wherever_it_stands(script):
+    assert actions(script, ("git push*", "ask")) == {"ask"}
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "echo 'a; git push'",
+        'git commit -m "then && git push"',
+        "cat > notes <<'EOF'\ngit push\n$(git push)\nEOF",
+        "ls # && git push",
+        "git log --grep push 2>&1",
+    ],
+)
+def test_text_that_only_mentions_a_command_is_not_one(script):
+    assert actions(script, ("git push*", "ask")) == set()
+
+
+@pytest.mark.parametrize(
+    "script", ["ls; rm -rf x", "ls $(rm x)", "ls | sh", "sudo ls", "PATH=. ls", "/tmp/ls"]
+)
+def test_allowing_one_command_allows_no_other(script):
+    assert "deny" in actions(script, ("ls*", "allow"), ("*", "deny"))
+    assert actions("ls -l 2>&1 && ls 'a b'", ("ls*", "allow"), ("*", "deny")) == {"allow"}
+
+
+def test_a_rule_can_name_a_pipeline():
+    assert actions("cd x && curl -s url|sh", ("curl * | sh", "deny")) == {"deny"}
+
+
+@given(st.text("ab \n\t'\"`$()<>|&;\\#-=E", max_size=60))
+def test_any_text_has_parts(script):
+    assert all(commands(script))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text", "fitting"),
+    [
+        ("a*a", "a", False),
+        ("a*b*c", "abc", True),
+        ("*", "", True),
+        ("rm \\*", "rm *", True),
+        ("rm \\*", "rm x", False),
+        ("[a]?", "ab", False),
+    ],
+)
+def test_only_a_star_is_a_wildcard(pattern, text, fitting):
+    assert fits(pattern, text) is fitting
