@@ -1,11 +1,14 @@
 """Sources: the ways in for outside events that an operator has set up."""
 
+import re
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from holon.records import Record
+from holon.subscriptions import values_at
 
 Kind = Literal["github", "webhook", "agentinbox", "nats"]
+FIELD = re.compile(r"\{([^{}]+)\}")
 
 
 class SourceView(Record):
@@ -30,3 +33,14 @@ class Source(SourceView):
     @property
     def view(self) -> SourceView:
         return SourceView(**self.model_dump(exclude={"secret"}))
+
+
+def fill(template: str, payload: Any) -> str:
+    """With each `{dotted.path}` replaced by that field. Empty if one is not text or a number."""
+    parts = FIELD.split(template)
+    for place in range(1, len(parts), 2):
+        value = next(values_at(payload, parts[place]), None)
+        if not isinstance(value, str | int | float) or value == "":
+            return ""
+        parts[place] = str(value).lower() if isinstance(value, bool) else str(value)
+    return "".join(parts)

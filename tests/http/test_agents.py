@@ -24,7 +24,8 @@ async def test_the_openapi_document_is_whole(api):
     for path, operation in operations:
         declared = [p for p in operation.get("parameters", ()) if p["in"] == "path"]
         assert {p["name"] for p in declared if p["required"]} == set(re.findall(r"{(\w+)}", path))
-        assert bool(operation.get("security")) == (path != "/healthz"), path
+        is_open = path.startswith(("/healthz", "/api/hooks/", "/api/callbacks/"))
+        assert bool(operation.get("security")) != is_open, path
         assert operation["responses"]["4XX"]["content"]["application/json"], path
         assert "422" not in operation["responses"]
     named = set(re.findall(r'"#/components/schemas/([^"]+)"', json.dumps(document)))

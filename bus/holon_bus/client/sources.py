@@ -1,22 +1,27 @@
 """The registry of sources."""
 
 import builtins
-import secrets
+import re
 
 from holon.agents import valid_name
 from holon.records import HolonError
-from holon.sources import Kind, Source, SourceView
+from holon.resources import canonical
+from holon.sources import FIELD, Kind, Source, SourceView
 from holon_bus.buckets import Bucket
 from holon_bus.bus import now
+from holon_bus.client.callbacks import Callbacks
 from holon_bus.client.sender import Sender
+from holon_bus.client.tokens import new_secret
 
 MAX_SECRET = 1024
+BUILT_IN = ("api", "callback")
 
 
 class Sources:
     def __init__(self, sender: Sender) -> None:
         self._bus = bus = sender.bus
         self._bucket = Bucket(bus.connection, bus.codec, "sources", Source)
+        self.callbacks = Callbacks(sender)
 
     async def list(self, limit: int = 1000, cursor: str | None = None) -> builtins.list[SourceView]:
         """By name, without their secrets. The cursor is the last name of the page before."""
@@ -43,8 +48,7 @@ class Sources:
         address: str = "",
     ) -> Source:
         """Without a secret, one is generated."""
-        # Hex digits are also base64, as Standard Webhooks wants, and need no quoting in a URL.
-        generated = ("whsec_" if kind == "webhook" else "") + secrets.token_hex(24)
+        generated = ("whsec_" if kind == "webhook" else "") + new_secret()
         source = Source(
             name=valid_name(name, "source name"),
             kind=kind,
@@ -52,7 +56,7 @@ class Sources:
             resource=resource,
             type=type,
             event_id=event_id,
-            address=address,
+            address=address.rstrip("/") or address,
             created_at=now(),
         )
         _check(source)
@@ -84,3 +88,22 @@ class Sources:
 def _check(source: Source) -> None:
     if not (0 < len(source.secret) <= MAX_SECRET and source.secret.isprintable()):
         raise HolonError("invalid", f"A secret is one line of 1 to {MAX_SECRET} characters.")
+    if source.name in BUILT_IN:
+        raise HolonError("invalid", f"Holon has a source {source.name} of its own.", "Rename it.")
+    templates = {"resource": source.resource, "type": source.type, "id": source.event_id}
+    for name, template in templates.items():
+        if template and source.kind != "webhook":
+            raise HolonError("invalid", f"Only a webhook source is told its events' {name}.")
+        # An id with no field would make every event a duplicate of the first.
+        fixed_id = name == "id" and template and not FIELD.search(template)
+        if fixed_id or re.search(r"[{}]", FIELD.sub("", template)):
+            hint = "Name each field in braces, as in 'deploy:{deployment.environment}'."
+            raise HolonError("invalid", f"The {name} {template[:80]!r} cannot be filled in.", hint)
+    if source.resource:
+        canonical(source.resource)
+    if source.address and source.kind != "agentinbox":
+        raise HolonError("invalid", "Only an agentinbox source has an address.")
+    url = r"https?://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?(/[\w./~-]*)?"
+    if not re.fullmatch(rf"|/[^\0]+|{url}", source.address, re.ASCII):
+        hint = "Give a URL such as http://127.0.0.1:4747, or the absolute path of its socket."
+        raise HolonError("invalid", "That is not an address of AgentInbox.", hint)

@@ -13,18 +13,21 @@ import inspect
 import json
 import os
 import re
+import ssl
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import SplitResult, quote, urlencode, urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 import typer
 
 from holon_bus.home import Home
 from holon_gateways.cli.output import CommandError
+from holon_gateways.daemon import tls
 from holon_gateways.daemon.endpoint import is_locked, local_endpoint
 
 Json = dict[str, Any]
+Command = Callable[..., None]
 
 # The longest that a route holds a request is 30 s.
 TIMEOUT_SECONDS = 60
@@ -49,8 +52,10 @@ def control_path(agent_id: str, rest: str) -> str:
 class Api:
     """The Holon at `url`, or else this home's daemon, which is looked up for each request."""
 
-    def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        self.url, self._token = url, token
+    def __init__(
+        self, url: str | None = None, token: str | None = None, ca_file: Path | None = None
+    ) -> None:
+        self.url, self._token, self.ca_file = url, token, ca_file
 
     def get(self, path: str, **query: Any) -> Any:
         return self.request("GET", path, query=query)
@@ -92,16 +97,27 @@ class Api:
         target = base.path + path + (f"?{urlencode(given, errors='replace')}" if given else "")
         headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         try:
-            with contextlib.closing(_connection(base)) as connection:
+            connection = tls.connection(
+                url, TIMEOUT_SECONDS, own=not self.url, ca_file=self.ca_file
+            )
+            with contextlib.closing(connection):
                 data = None if body is None else json.dumps(body).encode()
                 connection.request(method, target, data, headers)
                 with connection.getresponse() as reply:
                     if reply.status >= 300:
                         raise self._refusal(reply)
                     yield reply
+        except ssl.SSLCertVerificationError as error:
+            text = f"The certificate of {url} is not trusted: {error.verify_message.rstrip('.')}."
+            hint = "Use a name that it holds, and give a private CA's certificate with --ca-file."
+            raise CommandError("unavailable", text, hint) from None
         except (OSError, http.client.HTTPException) as error:
             cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
-            hint = "Check the address." if self.url else "See `holon daemon status`."
+            hint = (
+                "Check the address, and whether it is http or https."
+                if self.url
+                else "See `holon daemon status`."
+            )
             text = f"Holon does not answer at {url}: {cause}."
             raise CommandError("unavailable", text, hint) from None
 
@@ -140,12 +156,6 @@ class Api:
         return CommandError("unavailable", text)
 
 
-def _connection(base: SplitResult) -> http.client.HTTPConnection:
-    if base.scheme == "https":
-        return http.client.HTTPSConnection(base.netloc, timeout=TIMEOUT_SECONDS)
-    return http.client.HTTPConnection(base.netloc, timeout=TIMEOUT_SECONDS)
-
-
 def given_token(token: str | None, token_file: Path | None) -> str | None:
     if token_file is None:
         return token
@@ -164,6 +174,10 @@ def _connect(
     token_file: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="Read the token from a file.")
     ] = None,
+    ca_file: Annotated[
+        Path | None,
+        typer.Option(help="Trust this certificate or CA, in PEM form. Default: HOLON_CA_FILE."),
+    ] = None,
 ) -> Api:
     token = given_token(token, token_file)
     if connect is not None:
@@ -173,9 +187,24 @@ def _connect(
             raise typer.BadParameter(
                 "--connect needs --token-file, --token or HOLON_CONTROL_TOKEN."
             )
+        ca_file = _authority(ca_file, connect)
     if token and not re.fullmatch(r"[!-~]+", token):
         raise typer.BadParameter("A token is one word of ASCII.")
-    return Api(connect, token)
+    return Api(connect, token, ca_file)
+
+
+def _authority(given: Path | None, url: str) -> Path | None:
+    if not url.startswith("https:"):
+        if given:
+            raise typer.BadParameter("--ca-file is for an address that starts with https://.")
+        return None
+    if not (path := given or os.environ.get("HOLON_CA_FILE")):
+        return None
+    try:
+        ssl.create_default_context(cafile=path)
+    except OSError:
+        raise typer.BadParameter(f"No certificate in PEM form can be read from {path}.") from None
+    return Path(path)
 
 
 def _address(given: str) -> str:
@@ -188,15 +217,22 @@ def _address(given: str) -> str:
     raise typer.BadParameter("--connect takes an address such as http://host:7878.")
 
 
-def connected(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command --connect, --token and --token-file, and their Api as its first argument."""
-    own = list(inspect.signature(command).parameters.values())[1:]
-    added = inspect.signature(_connect).parameters
+def with_flags(read: Callable[..., Any]) -> Callable[[Command], Command]:
+    """Give commands the parameters of `read` as flags, and its result as their first argument."""
+    added = inspect.signature(read).parameters
 
-    @functools.wraps(command)
-    def with_api(**given: Any) -> None:
-        command(_connect(**{name: given.pop(name) for name in added}), **given)
+    def decorate(command: Command) -> Command:
+        own = list(inspect.signature(command).parameters.values())[1:]
 
-    with_api.__signature__ = inspect.Signature([*own, *added.values()])  # type: ignore[attr-defined]
-    with_api.__annotations__ = command.__annotations__ | _connect.__annotations__
-    return with_api
+        @functools.wraps(command)
+        def flagged(**given: Any) -> None:
+            command(read(**{name: given.pop(name) for name in added}), **given)
+
+        flagged.__signature__ = inspect.Signature([*own, *added.values()])  # type: ignore[attr-defined]
+        flagged.__annotations__ = command.__annotations__ | read.__annotations__
+        return flagged
+
+    return decorate
+
+
+connected = with_flags(_connect)

@@ -8,12 +8,12 @@ import json
 import os
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from holon_bus.home import Home
-from holon_gateways.cli.api import given_token
+from holon_gateways.cli.api import Json, given_token, with_flags
 from holon_gateways.cli.flags import AsJson
 from holon_gateways.cli.output import say
 
@@ -35,38 +35,58 @@ class Role(StrEnum):
     gateway = "gateway"
 
 
-HostFlag = Annotated[
-    str | None,
-    typer.Option(help="The address to listen on. Default: 127.0.0.1, or all with --access lan."),
-]
-PortFlag = Annotated[
-    int | None, typer.Option(min=0, max=65_535, help="Default: 7878. 0 takes a free port.")
-]
-AccessFlag = Annotated[
-    Access | None, typer.Option(help="Whether other machines may connect. Default: local.")
-]
-TokenFlag = Annotated[
-    str | None, typer.Option(help="The API's token. Default: the file `token` in the home.")
-]
-TokenFileFlag = Annotated[
-    Path | None, typer.Option(exists=True, dir_okay=False, help="Read the token from this file.")
-]
+def _given(
+    host: Annotated[
+        str | None,
+        typer.Option(
+            help="The address to listen on. Default: 127.0.0.1, or all with --access lan."
+        ),
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65_535, help="Default: 7878. 0 takes a free port.")
+    ] = None,
+    access: Annotated[
+        Access | None, typer.Option(help="Whether other machines may connect. Default: local.")
+    ] = None,
+    token: Annotated[
+        str | None, typer.Option(help="The API's token. Default: the file `token` in the home.")
+    ] = None,
+    token_file: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="Read the token from this file."),
+    ] = None,
+    tls_cert: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="Serve HTTPS with this certificate (PEM)."),
+    ] = None,
+    tls_key: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="Its key, unless that is in the same file."),
+    ] = None,
+) -> Json:
+    """The gateway's options that the user named."""
+    flags = {
+        "host": host,
+        "port": port,
+        "access": access and access.value,
+        "token": given_token(token, token_file),
+        # Links are not followed, since renewing a certificate may point them at new files.
+        "tls_cert": tls_cert and tls_cert.absolute(),
+        "tls_key": tls_key and tls_key.absolute(),
+    }
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+listening = with_flags(_given)
 
 
 @daemon_app.command()
-def start(
-    host: HostFlag = None,
-    port: PortFlag = None,
-    access: AccessFlag = None,
-    token: TokenFlag = None,
-    token_file: TokenFileFlag = None,
-    as_json: AsJson = False,
-) -> None:
+@listening
+def start(given: Json, as_json: AsJson = False) -> None:
     """Start the daemon, and return once its API answers."""
     from holon_gateways.daemon import control
     from holon_gateways.daemon.options import Options
 
-    given = _given(host, port, access, token, token_file)
     if given and control.status(Home.from_env()).running:
         typer.echo("A running daemon keeps its flags. `holon daemon restart` sets them.", err=True)
     _show(control.start(Home.from_env(), Options(**given)), as_json)
@@ -85,18 +105,12 @@ def stop(as_json: AsJson = False) -> None:
 
 
 @daemon_app.command()
-def restart(
-    host: HostFlag = None,
-    port: PortFlag = None,
-    access: AccessFlag = None,
-    token: TokenFlag = None,
-    token_file: TokenFileFlag = None,
-    as_json: AsJson = False,
-) -> None:
+@listening
+def restart(given: Json, as_json: AsJson = False) -> None:
     """Stop the daemon and start it again. It keeps the flags that you do not give anew."""
     from holon_gateways.daemon import control
 
-    _show(control.restart(Home.from_env(), _given(host, port, access, token, token_file)), as_json)
+    _show(control.restart(Home.from_env(), given), as_json)
 
 
 @daemon_app.command()
@@ -127,57 +141,37 @@ def logs(
             say(line)
 
 
-def serve(
-    host: HostFlag = None,
-    port: PortFlag = None,
-    access: AccessFlag = None,
-    token: TokenFlag = None,
-    token_file: TokenFileFlag = None,
-) -> None:
+@listening
+def serve(given: Json) -> None:
     """Run the daemon in the foreground, until Ctrl-C."""
     from holon_gateways.daemon import control
     from holon_gateways.daemon.options import Options
 
-    control.serve(Home.from_env(), Options(**_given(host, port, access, token, token_file)))
+    control.serve(Home.from_env(), Options(**given))
 
 
+@listening
 def worker(
+    given: Json,
     role: Annotated[Role, typer.Option(help="What this process does.")],
     host_name: Annotated[str | None, typer.Option(help="This machine's name as a host.")] = None,
-    host: HostFlag = None,
-    port: PortFlag = None,
-    access: AccessFlag = None,
-    token: TokenFlag = None,
-    token_file: TokenFileFlag = None,
 ) -> None:
     """Run one role in the foreground, on the bus at HOLON_BUS_URL or else this home's own."""
     from holon_bus.server.embedded import bus_url
     from holon_gateways.daemon.children import role_spec
     from holon_gateways.daemon.options import Options
 
-    given = _given(host, port, access, token, token_file)
     options = Options(**given)
     if role is Role.gateway:
         options = options.completed().on_free_port()
     elif given:
-        raise typer.BadParameter("--host, --port, --access and the token are for --role gateway.")
+        raise typer.BadParameter(
+            "--host, --port, --access, TLS and the token are for --role gateway."
+        )
     home = Home.from_env()
     spec = role_spec(home, role.value, bus_url(home), options, host_name=host_name)
     os.chdir(home.folder())
     os.execve(spec.command[0], list(spec.command), spec.environment)
-
-
-def _given(
-    host: str | None,
-    port: int | None,
-    access: Access | None,
-    token: str | None,
-    token_file: Path | None,
-) -> dict[str, Any]:
-    """The options that the user named."""
-    token = given_token(token, token_file)
-    flags = {"host": host, "port": port, "access": access and access.value, "token": token}
-    return {name: value for name, value in flags.items() if value is not None}
 
 
 def _show(current: "Status", as_json: bool) -> None:

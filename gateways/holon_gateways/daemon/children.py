@@ -43,6 +43,8 @@ def role_spec(
     if role == "gateway":
         command += ["--host", options.listen_host, "--port", str(options.port)]
         command += ["--access", options.access]
+        for flag, path in (("--tls-cert", options.tls_cert), ("--tls-key", options.tls_key)):
+            command += [flag, str(path)] if path else []
         if options.token:
             environment["HOLON_CONTROL_TOKEN"] = options.token
     return ChildSpec(role, command, environment)

@@ -2,12 +2,12 @@
 
 import contextlib
 import http.client
-from urllib.parse import urlsplit
+
+from holon_gateways.daemon import tls
 
 
 def is_healthy(url: str) -> bool:
-    # http.client, because it never sends a request for this machine through the user's proxy.
-    connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=2)
+    connection = tls.connection(url, timeout=2, own=True)
     try:
         with contextlib.closing(connection):
             connection.request("GET", "/healthz")

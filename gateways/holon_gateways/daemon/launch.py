@@ -22,6 +22,8 @@ def plan_launch(
     home: Home, options: Options, say: Say, role_command: Sequence[str] = ROLE_COMMAND
 ) -> Launch:
     options = options.completed()
+    if options.access == "lan" and not options.tls_cert:
+        say("Without --tls-cert, or a proxy with TLS, tokens cross the network unencrypted.")
     settings = load_settings(home)
     binary = None if options.outside_bus else find_server(settings.bus.server_binary, say)
     return Launch(options=options, server_binary=binary, role_command=tuple(role_command))

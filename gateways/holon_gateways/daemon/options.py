@@ -3,12 +3,14 @@
 import ipaddress
 import os
 import re
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field
 
 from holon.records import HolonError, Record
 from holon_bus.server.ports import free_port, is_free
+from holon_gateways.daemon.tls import certificate_fault
 
 LOOPBACK = "127.0.0.1"
 WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
@@ -22,6 +24,9 @@ class Options(Record):
     access: Literal["local", "lan"] = "local"
     # None is HOLON_CONTROL_TOKEN, else the home's own token.
     token: str | None = Field(None, repr=False)
+    tls_cert: Path | None = None
+    # None where the certificate's file holds the key too.
+    tls_key: Path | None = None
     # None is HOLON_BUS_URL, else the embedded bus.
     outside_bus: str | None = Field(None, repr=False)
 
@@ -33,7 +38,8 @@ class Options(Record):
     def url(self) -> str:
         """Where a client on this machine reaches the gateway."""
         host = WILDCARDS.get(self.listen_host, self.listen_host)
-        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+        host = f"[{host}]" if ":" in host else host
+        return f"{'https' if self.tls_cert else 'http'}://{host}:{self.port}"
 
     def completed(self) -> Self:
         """With the gaps filled from the environment. Refuses what could not be served."""
@@ -45,6 +51,12 @@ class Options(Record):
             )
         if not 0 <= self.port <= 65_535:
             raise HolonError("invalid", f"{self.port} is not a port.", "Use 0 to 65535.")
+        if self.tls_key and not self.tls_cert:
+            raise HolonError("invalid", "--tls-key needs --tls-cert.")
+        if self.tls_cert and (fault := certificate_fault(self.tls_cert, self.tls_key)):
+            files = " and ".join(str(path) for path in (self.tls_cert, self.tls_key) if path)
+            hint = "Check --tls-cert and --tls-key."
+            raise HolonError("invalid", f"Cannot serve TLS with {files}: {fault}.", hint)
         token = self.token
         if token is None:
             token = os.environ.get("HOLON_CONTROL_TOKEN") or None

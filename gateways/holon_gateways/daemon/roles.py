@@ -40,7 +40,8 @@ async def play(options: argparse.Namespace) -> None:
         else:
             from holon_gateways.http import server
 
-            await server.serve(bus, home, options.host, options.port, options.access, stop)
+            tls = options.tls_cert, options.tls_key
+            await server.serve(bus, home, options.host, options.port, options.access, stop, tls)
 
 
 def main() -> None:
@@ -50,6 +51,8 @@ def main() -> None:
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=7878)
     parser.add_argument("--access", default="local")
+    parser.add_argument("--tls-cert")
+    parser.add_argument("--tls-key")
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     for name in ("holon_bus", "holon_workers", "holon_gateways"):
         logging.getLogger(name).setLevel(logging.INFO)

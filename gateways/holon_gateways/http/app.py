@@ -13,6 +13,7 @@ from holon_gateways.http.guard import Guard
 from holon_gateways.http.idempotency import Idempotency
 from holon_gateways.http.routes import (
     agents,
+    callbacks,
     events,
     github,
     history,
@@ -50,6 +51,7 @@ NOUNS = (
     usage,
     subscriptions,
     sources,
+    callbacks,
     github,
     notifications,
     tokens,
@@ -74,8 +76,8 @@ def build_app(gateway: Gateway) -> FastAPI:
         responses={"4XX": {"model": errors.Error}},
     )
     app.state.gateway = gateway
-    app.include_router(service.open_router)
-    app.include_router(sources.open_router)
+    for noun in (service, sources, callbacks):
+        app.include_router(noun.open_router)
     for noun in NOUNS:
         # This only describes the token in the OpenAPI document. The guard checks it.
         app.include_router(noun.router, dependencies=[Depends(HTTPBearer(auto_error=False))])

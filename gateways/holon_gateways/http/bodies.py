@@ -28,6 +28,12 @@ Name = Annotated[str, Field(min_length=1, max_length=4096)]
 """An id, a path or the like. An empty one is a script's unset variable, not a wish for none."""
 
 
+class TooDeepError(HolonError):
+    def __init__(self) -> None:
+        text = f"The body is nested deeper than the limit of {MAX_DEPTH} levels."
+        super().__init__("invalid", text, "Flatten it.")
+
+
 class Strict(BaseModel):
     """A control body. A misspelt field is an error, since ignoring it would do something else."""
 
@@ -60,10 +66,14 @@ class JsonBodies:
         if scope["method"] in ("GET", "HEAD") or not is_api:
             return await self._app(scope, receive, send)
         request = Request(scope, receive)
+        # The body of a CloudEvent in binary mode is its data, of any type.
+        if scope["path"] == "/api/events" and "ce-specversion" in request.headers:
+            return await self._app(scope, receive, send)
         request.state.body = body = await read_body(request) or b"{}"
         read_json(body)
         # `curl -d` calls everything a form.
-        MutableHeaders(scope=scope)["content-type"] = "application/json"
+        if not request.headers.get("content-type", "").startswith("application/cloudevents"):
+            MutableHeaders(scope=scope)["content-type"] = "application/json"
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
@@ -87,15 +97,14 @@ async def read_body(request: Request) -> bytes:
 
 
 def read_json(body: bytes) -> Any:
-    too_deep = f"is nested deeper than the limit of {MAX_DEPTH} levels"
     try:
         text = decode(body)
         value = json.loads(text, parse_constant=_finite, parse_float=_finite, parse_int=_whole)
         if "\\ud" in text or "\\uD" in text:
             json.dumps(value, ensure_ascii=False).encode()
-        if not _is_too_deep(value):
-            return value
-        fault = too_deep
+        if _is_too_deep(value):
+            raise TooDeepError
+        return value
     except UnicodeDecodeError as error:
         fault = f"is not UTF-8, at byte {error.start}"
     except UnicodeEncodeError:
@@ -104,7 +113,7 @@ def read_json(body: bytes) -> Any:
         cause = error.msg.removesuffix(" at")
         fault = f"is not JSON: line {error.lineno}, column {error.colno}: {cause}"
     except RecursionError:
-        fault = too_deep
+        raise TooDeepError from None
     except ValueError as error:
         fault = str(error)
     raise HolonError("invalid", f"The body {fault}.", "Send one JSON value in UTF-8.")

@@ -56,7 +56,8 @@ async def handle(request: Request, error: BaseException) -> Response:
     route = headline(f"{request.method} {public[0] if public else path}")
     match error:
         case HolonError():
-            return refusal(error.code, error.error, error.hint)
+            retry = {"Retry-After": "1"} if error.code == "busy" else None
+            return refusal(error.code, error.error, error.hint, retry)
         case BadSignatureError():
             text = str(error) or "The signature is missing or wrong."
             return refusal("unauthorized", text, "The sender needs this source's secret.")

@@ -1,16 +1,19 @@
 """What routes are given: the gateway's state, a client, and the parameters that lists share."""
 
 import asyncio
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 from typing import Annotated
 
-from fastapi import Depends, Query, Request
+from fastapi import Depends, Query, Request, Response
 from pydantic import BeforeValidator
 
 from holon_bus.bus import Bus
 from holon_bus.client import Client
 from holon_bus.home import Home
+from holon_gateways.http.callers import Caller
 from holon_gateways.http.settings_watch import SettingsWatch
+from holon_gateways.sources.intake import Rates
 
 AGENT = "/api/agents/{agent_id}"
 CONTROL = "/api/control/agents/{agent_id}"
@@ -25,6 +28,7 @@ class Gateway:
     access: str
     token: str
     stop: asyncio.Event
+    rates: Rates = field(default_factory=Rates)
     ready: bool = False
     """The settings are published and the default agent exists."""
 
@@ -39,10 +43,33 @@ This = Annotated[Gateway, Depends(_gateway)]
 
 async def _client(request: Request, gateway: This) -> Client:
     await gateway.settings.sync()
-    return Client(gateway.bus, key=getattr(request.state, "idempotency_key", None))
+    caller: Caller | None = getattr(request.state, "caller", None)  # A delivery has none.
+    key = getattr(request.state, "idempotency_key", None)
+    return Client(gateway.bus, author=caller.name if caller else "", key=key)
 
 
 Holon = Annotated[Client, Depends(_client)]
+
+
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
+
+
+async def _delivery_url(request: Request, holon: Holon) -> str:
+    named = os.environ.get("HOLON_CALLBACK_BASE_URL") or (await holon.bus.settings()).public_url
+    return (named or str(request.base_url)).strip().rstrip("/")
+
+
+async def _no_store(response: Response) -> None:
+    response.headers["Cache-Control"] = "no-store"
+
+
+Who = Annotated[Caller, Depends(_caller)]
+DeliveryUrl = Annotated[str, Depends(_delivery_url)]
+"""Where outsiders reach this Holon. With nothing configured, it is where the caller did."""
+HAS_SECRET = Depends(_no_store)
+"""For a route whose reply must not be kept, in a cache or as a receipt."""
 Limit = Annotated[int, Query(ge=1, le=10_000)]
 Cursor = Annotated[str | None, Query(description="The id that the page before ended with.")]
 Switch = Annotated[bool, BeforeValidator(lambda given: True if given == "" else given)]

@@ -1,73 +1,84 @@
-"""Who may ask: the request must name this machine, come from no other site, and hold the token."""
+"""Who may ask: a request must name this Holon, come from no other site, and have a caller."""
 
-import hmac
-import ipaddress
-import re
-import socket
+import asyncio
+import contextlib
 
-import psutil
-from starlette.datastructures import Headers
+from starlette.requests import HTTPConnection
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from holon.records import HolonError
+from holon_bus.client import Client
+from holon_gateways.http.callers import Caller, Callers
 from holon_gateways.http.errors import DELIVERY_PATHS, refusal
 from holon_gateways.http.gateway import Gateway
+from holon_gateways.http.sites import Sites
 
 OPEN_PATHS = {"/healthz"}
-_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::(\d{1,5}))?", re.ASCII)
+RECHECK_SECONDS = 0.5
 
 
 class Guard:
+    """Leaves the caller in `request.state.caller`."""
+
     def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
-        self._app, self._token, self._lan = app, gateway.token.encode(), gateway.access == "lan"
-        self._names = {"localhost", gateway.host.lower()}
-        if self._lan:
-            name = socket.gethostname().lower()
-            short = name.partition(".")[0]
-            self._names |= {name, short, f"{short}.local", socket.getfqdn().lower()}
+        self._app, self._sites = app, Sites(gateway)
+        self._callers = Callers(gateway.token, Client(gateway.bus).tokens)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self._objection(scope) or self._app)(scope, receive, send)
+        await (await self._next(HTTPConnection(scope)))(scope, receive, send)
 
-    def _objection(self, scope: Scope) -> Response | None:
-        if DELIVERY_PATHS.match(scope["path"]):
-            return None
-        headers = Headers(scope=scope)
-        # Any port will do for the Host, since a tunnel or a container changes it.
-        if (port := self._port_if_ours(headers.get("host", ""))) is None:
-            hint = "Use 127.0.0.1, or start Holon with `--access lan` and use this machine's name."
-            return refusal("forbidden", "The Host header does not name this machine.", hint)
-        for origin in headers.getlist("origin"):
-            # A page on another port of this machine, such as a preview server, is another site.
-            if self._port_if_ours(re.sub(r"^https?://", "", origin)) != port:
-                hint = "Call the API from a program, or from Holon's own pages."
-                return refusal("forbidden", "The Origin header names another site.", hint)
-        if scope["path"] not in OPEN_PATHS and not self._holds_token(headers):
-            hint = "Send `Authorization: Bearer TOKEN`. The home holds it, in `token`."
-            challenge = {"WWW-Authenticate": "Bearer"}
-            return refusal("unauthorized", "The token is missing or wrong.", hint, challenge)
+    async def _next(self, request: HTTPConnection) -> ASGIApp:
+        method, path = request.scope["method"], request.scope["path"]
+        # These come by any public name, and their routes check credentials of their own.
+        if DELIVERY_PATHS.match(path):
+            text, allowed = "Hooks and callback URLs take a POST.", {"Allow": "POST"}
+            return (
+                self._app if method == "POST" else refusal("method_not_allowed", text, "", allowed)
+            )
+        await self._sites.check(request.headers)
+        if path in OPEN_PATHS:
+            return self._app
+        if (caller := await self._callers.identify(request)) is None:
+            return _unauthorized()
         # Routes match the decoded path, where such an id would reach another route.
-        if b"%2f" in scope["raw_path"].lower():
+        if b"%2f" in request.scope["raw_path"].lower():
             return refusal("not_found", "No id has a slash in it.")
-        return None
+        if not caller.may(method, path):
+            text = f"{caller.name} is a viewer, and this is for operators."
+            return refusal("forbidden", text, "An operator can `holon token create` another token.")
+        request.state.caller = caller
+        # A change that has begun is left to finish, and the home's token cannot be revoked.
+        return self._while_valid if caller.name and method == "GET" else self._app
 
-    def _holds_token(self, headers: Headers) -> bool:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(token.strip().encode("latin-1"), self._token)
-        return matches and scheme.lower() == "bearer" and bool(self._token)
+    async def _while_valid(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, last = HTTPConnection(scope), None
+        caller: Caller = request.state.caller
 
-    def _port_if_ours(self, authority: str) -> str | None:
-        parts = _AUTHORITY.fullmatch(authority.lower())
-        return (parts[3] or "") if parts and self._is_ours(parts[1] or parts[2]) else None
+        async def show(message: Message) -> None:
+            nonlocal last
+            if caller.role == "viewer" and "body" in message:
+                message["body"] = self._callers.masked(message["body"])
+            await send(last := message)
 
-    def _is_ours(self, name: str) -> bool:
-        if name in self._names:
-            return True
+        answering = asyncio.ensure_future(self._app(scope, receive, show))
         try:
-            if ipaddress.ip_address(name).is_loopback:
-                return True
-        except ValueError:
-            return False
-        # Asked each time, since a laptop's addresses change.
-        cards = psutil.net_if_addrs().values() if self._lan else ()
-        return any(own.address.partition("%")[0] == name for card in cards for own in card)
+            while not (await asyncio.wait([answering], timeout=RECHECK_SECONDS))[0]:
+                with contextlib.suppress(HolonError):  # Without the bus there is nothing to see.
+                    if await self._callers.identify(request) != caller:
+                        break
+        finally:
+            answering.cancel()
+        await asyncio.wait([answering])
+        if not answering.cancelled():
+            answering.result()
+        elif last is None:
+            await _unauthorized()(scope, receive, send)
+        elif last.get("more_body", "status" in last):
+            await send({"type": "http.response.body"})
+
+
+def _unauthorized() -> Response:
+    hint = "Send `Authorization: Bearer TOKEN`. The home holds one, in `token`."
+    challenge = {"WWW-Authenticate": "Bearer"}
+    return refusal("unauthorized", "The token is missing, wrong or revoked.", hint, challenge)

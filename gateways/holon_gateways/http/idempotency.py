@@ -24,6 +24,8 @@ class Idempotency:
         key, body = request.headers.get("idempotency-key"), getattr(request.state, "body", None)
         if not (key and body and request.method == "POST"):
             return await self._app(scope, receive, send)
+        # Teammates may well choose the same key.
+        key = f"{request.state.caller.name}:{key}"
         parts = (key.encode(), scope["raw_path"], scope["query_string"], body)
         digest = hashlib.sha256(b"\0".join(parts)).hexdigest()
         # If the gateway dies before it has a receipt, the bus knows the repeat by this.
@@ -31,8 +33,8 @@ class Idempotency:
         async with self._in_flight.setdefault(key, asyncio.Lock()):
             receipt = await self._receipts.get(key)
             if receipt is None:
-                receipt = await self._perform(scope, receive, digest)
-                if receipt.status < 300:
+                receipt, has_secret = await self._perform(scope, receive, digest)
+                if receipt.status < 300 and not has_secret:
                     await self._receipts.put(key, receipt)
         if receipt.request_digest != digest:
             text = "This Idempotency-Key was used for another request."
@@ -40,7 +42,7 @@ class Idempotency:
         response = Response(receipt.body, receipt.status, media_type="application/json")
         return await response(scope, receive, send)
 
-    async def _perform(self, scope: Scope, receive: Receive, digest: str) -> Receipt:
+    async def _perform(self, scope: Scope, receive: Receive, digest: str) -> tuple[Receipt, bool]:
         sent: list[Message] = []
 
         async def keep(message: Message) -> None:
@@ -48,4 +50,5 @@ class Idempotency:
 
         await self._app(scope, receive, keep)
         body = b"".join(message.get("body", b"") for message in sent)
-        return Receipt(request_digest=digest, status=sent[0]["status"], body=body)
+        has_secret = (b"cache-control", b"no-store") in sent[0]["headers"]
+        return Receipt(request_digest=digest, status=sent[0]["status"], body=body), has_secret

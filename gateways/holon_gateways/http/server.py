@@ -34,8 +34,15 @@ class _Server(uvicorn.Server):
 
 
 async def serve(
-    bus: Bus, home: Home, host: str, port: int, access: str, stop: asyncio.Event
+    bus: Bus,
+    home: Home,
+    host: str,
+    port: int,
+    access: str,
+    stop: asyncio.Event,
+    tls: tuple[str | None, str | None] = (None, None),
 ) -> None:
+    """`tls` is the files of a certificate and of its key."""
     token = os.environ.get("HOLON_CONTROL_TOKEN") or home.secret("token")
     gateway = Gateway(bus, home, SettingsWatch(bus, home), host, access, token, stop)
     config = uvicorn.Config(
@@ -48,6 +55,8 @@ async def serve(
         proxy_headers=False,
         server_header=False,
         timeout_graceful_shutdown=1,
+        ssl_certfile=tls[0],
+        ssl_keyfile=tls[1],
     )
     server = _Server(config)
     with _listen(host, port) as listener:

@@ -2,14 +2,18 @@
 
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from pydantic import StrictInt
 
 from holon_bus.client.events import Published
-from holon_gateways.http.bodies import Strict
-from holon_gateways.http.gateway import Holon
+from holon_gateways.http.bodies import Strict, read_body
+from holon_gateways.http.gateway import Holon, This
+from holon_gateways.sources import cloudevents, intake, payloads
+from holon_gateways.sources.delivery import Delivery
 
 router = APIRouter(tags=["events"])
+
+SOURCE = "api"
 
 
 class NewEvent(Strict):
@@ -20,13 +24,30 @@ class NewEvent(Strict):
     data: Any = None
 
 
-@router.post("/api/events", status_code=202)
-async def publish(holon: Holon, body: NewEvent) -> Published:
+_CLOUD = cloudevents.CloudEvent.model_json_schema()
+_BODIES = {
+    "application/json": {"schema": NewEvent.model_json_schema()},
+    "application/cloudevents+json": {"schema": _CLOUD},
+    "application/cloudevents-batch+json": {"schema": {"type": "array", "items": _CLOUD}},
+}
+
+
+@router.post("/api/events", status_code=202, openapi_extra={"requestBody": {"content": _BODIES}})
+async def publish(holon: Holon, gateway: This, request: Request) -> Published | intake.Accepted:
     """Wakes the WorkItems that follow the resource. The same source and id is a duplicate."""
+    delivery = Delivery(dict(request.headers), await read_body(request))
+    payload = payloads.read(delivery)
+    if (found := cloudevents.find(delivery, payload)) is not None:
+        gateway.rates.spend(SOURCE, len(found))
+        accepted = await intake.store(holon, [one.event(SOURCE) for one in found])
+        is_batch = isinstance(payload, list) and "ce-specversion" not in delivery.headers
+        return accepted.events[0] if len(found) == 1 and not is_batch else accepted
+    body = NewEvent.model_validate({} if payload is None else payload)
+    gateway.rates.spend((body.source or SOURCE).lower()[:64], 1)
     return await holon.events.publish(
         body.resource,
         type=body.type or "",
         id=None if body.id is None else str(body.id),
         data=body.data,
-        source=body.source or "api",
+        source=body.source or SOURCE,
     )

@@ -7,7 +7,7 @@ from fastapi import APIRouter
 
 from holon.agents import MAIN
 from holon.records import HolonError
-from holon_gateways.http.gateway import Holon, This
+from holon_gateways.http.gateway import Holon, This, Who
 
 router = APIRouter(tags=["service"])
 open_router = APIRouter(tags=["service"])
@@ -23,6 +23,9 @@ CAPABILITIES = (
     "events",
     "events.stream",
     "idempotency",
+    "sources",
+    "callbacks",
+    "tokens",
 )
 
 
@@ -36,11 +39,11 @@ async def health(gateway: This) -> dict[str, bool]:
 
 
 @router.get("/api/handshake")
-async def handshake(holon: Holon, gateway: This) -> dict[str, Any]:
+async def handshake(holon: Holon, gateway: This, caller: Who) -> dict[str, Any]:
     return {
         "ok": True,
         "protocol": {"name": "holon-control", "version": 1},
-        "auth": {"mode": "bearer", "required": True},
+        "auth": {"mode": "bearer", "required": True, "name": caller.name, "role": caller.role},
         "capabilities": CAPABILITIES,
         "runtime": {
             "version": version("holon-workbench"),

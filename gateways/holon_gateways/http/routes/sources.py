@@ -3,10 +3,12 @@
 from fastapi import APIRouter, Request
 
 from holon.sources import Kind, SourceView
+from holon_bus import outsiders
 from holon_gateways.http.bodies import Name, Strict, read_body
-from holon_gateways.http.gateway import Cursor, Holon, Limit
-from holon_gateways.sources import intake
+from holon_gateways.http.gateway import HAS_SECRET, Cursor, DeliveryUrl, Holon, Limit, This
+from holon_gateways.sources import hooks
 from holon_gateways.sources.delivery import Delivery
+from holon_gateways.sources.intake import Accepted
 
 router = APIRouter(tags=["sources"])
 open_router = APIRouter(tags=["sources"])
@@ -16,12 +18,20 @@ class NewSource(Strict):
     name: Name
     kind: Kind
     secret: str | None = None
+    resource: Name | None = None
+    type: Name | None = None
+    event_id: Name | None = None
+    address: Name | None = None
 
 
 class Added(SourceView):
+    """A secret is shown only if Holon generated it. In a URL, SECRET stands for a given one."""
+
     url: str
     secret: str | None
-    """Only one that Holon generated, and only this once."""
+    secret_url: str | None = None
+    """For a webhook's sender that cannot sign."""
+    subject: str | None = None
 
 
 @router.get("/api/sources")
@@ -31,22 +41,38 @@ async def list_sources(
     return await holon.sources.list(limit, cursor)
 
 
-@router.post("/api/sources")
-async def add(holon: Holon, request: Request, body: NewSource) -> Added:
-    source = await holon.sources.add(body.name, body.kind, body.secret)
-    secret = source.secret if body.secret is None else None
-    return Added(
-        **dict(source.view), url=f"{request.base_url}api/hooks/{source.name}", secret=secret
-    )
+@router.post("/api/sources", dependencies=[HAS_SECRET])
+async def add_source(holon: Holon, gateway: This, base: DeliveryUrl, body: NewSource) -> Added:
+    source = await holon.sources.add(**body.model_dump(exclude_none=True))
+    secret, url = source.secret if body.secret is None else None, f"{base}/api/hooks/{source.name}"
+    added, shown = Added(**dict(source.view), url=url, secret=secret), secret or "SECRET"
+    match source.kind:
+        case "webhook":
+            return added.but(secret_url=f"{url}/{shown}")
+        case "agentinbox":
+            return added.but(url=f"{url}/{shown}")
+        case "nats":
+            url = outsiders.address(gateway.home, source.but(secret=shown))
+            return added.but(url=url, subject=outsiders.subject(source))
+    return added
 
 
 @router.post("/api/sources/{name}/remove")
-async def remove(holon: Holon, name: str, body: Strict) -> SourceView:
+async def remove_source(holon: Holon, name: str, body: Strict) -> SourceView:
     return await holon.sources.remove(name)
 
 
 @open_router.post("/api/hooks/{name}", status_code=202)
-async def hook(holon: Holon, request: Request, name: str) -> intake.Accepted:
+async def hook(holon: Holon, gateway: This, request: Request, name: str) -> Accepted:
+    """Answers once the events are stored. A wrong signature gets 401."""
+    return await secret_hook(holon, gateway, request, name, secret="")
+
+
+@open_router.post("/api/hooks/{name}/{secret:path}", status_code=202)
+async def secret_hook(
+    holon: Holon, gateway: This, request: Request, name: str, secret: str
+) -> Accepted:
+    """For a sender that cannot sign."""
     source = await holon.sources.get(name)
-    delivery = Delivery(dict(request.headers), await read_body(request))
-    return await intake.store(holon, intake.RECEIVERS[source.kind](source, delivery))
+    delivery = Delivery(dict(request.headers), await read_body(request), secret)
+    return await hooks.take(holon, gateway.rates, source, delivery)

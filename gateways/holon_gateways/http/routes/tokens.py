@@ -1,5 +1,31 @@
-"""Tokens."""
+"""Teammates' tokens."""
 
 from fastapi import APIRouter
 
+from holon_bus.client.tokens import NewToken, Role, TokenView
+from holon_gateways.http.bodies import Name, Strict
+from holon_gateways.http.gateway import HAS_SECRET, Cursor, Holon, Limit
+
 router = APIRouter(tags=["tokens"])
+
+
+class Teammate(Strict):
+    name: Name
+    role: Role
+
+
+@router.get("/api/tokens")
+async def list_tokens(holon: Holon, limit: Limit = 1000, cursor: Cursor = None) -> list[TokenView]:
+    return await holon.tokens.list(limit, cursor)
+
+
+@router.post("/api/tokens", dependencies=[HAS_SECRET])
+async def create_token(holon: Holon, body: Teammate) -> NewToken:
+    """The token is in this reply, and nowhere else."""
+    return await holon.tokens.create(body.name, body.role)
+
+
+@router.post("/api/tokens/{name}/revoke")
+async def revoke_token(holon: Holon, name: str, body: Strict) -> TokenView:
+    """Its next request is refused, and its open streams end within a second."""
+    return await holon.tokens.revoke(name)

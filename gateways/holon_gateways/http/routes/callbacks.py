@@ -1,0 +1,55 @@
+"""Agents' callback URLs."""
+
+from typing import Annotated, get_args
+
+from fastapi import APIRouter, Depends, Request
+
+from holon_bus.client.sender import Queued
+from holon_gateways.http.bodies import Strict, read_body
+from holon_gateways.http.gateway import AGENT, CONTROL, HAS_SECRET, DeliveryUrl, Holon, This, Who
+from holon_gateways.sources import callbacks
+from holon_gateways.sources.delivery import Delivery
+from holon_gateways.sources.intake import Accepted
+
+router = APIRouter(tags=["callbacks"], dependencies=[HAS_SECRET])
+open_router = APIRouter(tags=["callbacks"])
+
+Urls = tuple[dict[str, str], ...]
+
+
+@router.get(AGENT + "/callbacks")
+async def urls(holon: Holon, caller: Who, base: DeliveryUrl, agent_id: str) -> Urls:
+    """Each has a `mode` and a `trigger_url`."""
+    return (
+        _urls(base, await holon.sources.callbacks.token(agent_id))
+        if caller.role == "operator"
+        else ()
+    )
+
+
+Triggers = Annotated[Urls, Depends(urls)]
+"""The URLs of the route's agent, of which a viewer gets none."""
+
+
+@router.post(CONTROL + "/reset-callback")
+async def reset(holon: Holon, base: DeliveryUrl, agent_id: str, body: Strict) -> Urls:
+    """The old URLs stop working."""
+    return _urls(base, await holon.sources.callbacks.token(agent_id, reset=True))
+
+
+@open_router.post("/api/callbacks/{mode}/{token:path}")
+@open_router.post("/callbacks/{mode}/{token:path}", include_in_schema=False)
+async def callback(
+    holon: Holon, gateway: This, request: Request, mode: callbacks.Mode, token: str
+) -> Accepted | Queued:
+    """Takes any body. The token is the credential."""
+    agent_id = await holon.sources.callbacks.owner(token)
+    delivery = Delivery(dict(request.headers), await read_body(request))
+    return await callbacks.take(holon, gateway.rates, agent_id, mode, delivery)
+
+
+def _urls(base: str, token: str) -> Urls:
+    return tuple(
+        {"mode": mode, "trigger_url": f"{base}/api/callbacks/{mode}/{token}"}
+        for mode in get_args(callbacks.Mode)
+    )

@@ -1,0 +1,134 @@
+"""What AgentInbox sends, and the events in it. Its GitHub items get GitHub's resources."""
+
+import re
+import uuid
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError
+
+from holon.outside import DIGEST_BYTES, Link, OutsideEvent
+from holon.records import HolonError, Record, explain
+from holon.resources import repository_of
+from holon.sources import fill
+from holon.subscriptions import values_at
+from holon_bus.bus import now
+from holon_gateways.sources.payloads import as_json
+
+KIND = "agentinbox.activation"
+_SHOWN = ("title", "name", "author", "reviewState", "conclusion", "headSha", "url", "htmlUrl")
+
+
+class Item(Record):
+    itemId: str = Field(min_length=1, max_length=200)
+    eventVariant: str | None = None
+    metadata: dict[str, Any] | None = None
+    rawPayload: Any = None
+
+
+class Entry(Item):
+    """One item, or a digest that stands for several, which an activation does not carry."""
+
+    entryId: str = Field(max_length=200)
+    kind: str = "item"
+    summary: str = ""
+    resourceRef: str | None = None
+
+
+class Inbox(Record):
+    items: tuple[Item, ...] | None = None
+    entries: tuple[Entry, ...] | None = None
+
+    def item_events(self, source: str, fallback: str) -> list[OutsideEvent]:
+        entries = (entry for entry in self.entries or () if entry.kind == "item")
+        items = {item.itemId: item for item in (*entries, *(self.items or ()))}
+        return [_event(item, source, fallback) for item in items.values()]
+
+
+class Activation(Inbox):
+    kind: Literal["agentinbox.activation"]
+    # It becomes part of a URL's path, where dots alone would climb.
+    agentId: str = Field(max_length=200, pattern=r"[^.]")
+    latestEntryId: str | None = Field(None, max_length=200)
+    newItemCount: int | None = Field(None, ge=0, lt=2**62)
+    summary: str | None = None
+
+    def hints(self, source: str, fallback: str) -> list[OutsideEvent]:
+        """Events for the items that it tells of and does not carry."""
+        if self.items or self.entries:
+            digests = (entry for entry in self.entries or () if entry.kind != "item")
+            return [_digest_event(entry, source, fallback) for entry in digests]
+        told = self.model_dump(include={"agentId", "latestEntryId", "newItemCount", "summary"})
+        hint = OutsideEvent(
+            # `activationId` is new at each attempt, so it cannot tell a repeat.
+            id=f"{self.agentId} {self.latestEntryId or uuid.uuid4().hex}",
+            source=source,
+            resource=fallback,
+            type=KIND,
+            data=as_json(told),
+            received_at=now(),
+        )
+        return [hint]
+
+
+def read(payload: Any) -> Activation:
+    try:
+        return Activation.model_validate(payload)
+    except ValidationError as error:
+        text = f"This is not an AgentInbox activation: {explain(error.errors())}."
+        raise HolonError("invalid", text) from None
+
+
+def _event(item: Item, source: str, fallback: str) -> OutsideEvent:
+    about, raw = item.metadata or {}, item.rawPayload
+    resources = _github_resources(about)
+    lines = [f"{name}: {text}" for name in _SHOWN if (text := fill(f"{{{name}}}", about))]
+    summary = "\n".join([*lines, fill("{body}", about)]).strip() if resources else ""
+    head = fill("{pull_request.head.sha}", raw) if resources and "#" in resources[0] else ""
+    commit = f"{resources[0].partition('#')[0]}@{head}" if _is_sha(head) else ""
+    named = fill("{resource}", about).strip()
+    # A name that is no resource must not have the whole activation refused, and retried for ever.
+    resources = resources or [named if 0 < len(named) < 500 and named.isprintable() else fallback]
+    fields = raw if isinstance(raw, dict) else {"payload": raw}
+    return OutsideEvent(
+        id=item.itemId,
+        source=source,
+        resource=resources[0],
+        also=tuple(resources[1:]),
+        type=_type(item.eventVariant or ""),
+        summary=summary[:DIGEST_BYTES],
+        data=as_json(fields | {"agentinbox": {"itemId": item.itemId, "metadata": about}}),
+        links=(Link(alias=commit, resource=resources[0]),) if commit else (),
+        received_at=now(),
+    )
+
+
+def _digest_event(entry: Entry, source: str, fallback: str) -> OutsideEvent:
+    about = dict(entry.metadata or {})
+    if grouped := re.fullmatch(r"\w+:([^#]+)#(\d+)", entry.resourceRef or ""):
+        about = {"repoFullName": grouped[1], "number": grouped[2]} | about
+    event = _event(entry.but(metadata=about), source, fallback)
+    summary = f"{entry.summary}\n{event.summary}".strip()
+    return event.but(id=entry.entryId, summary=summary[:DIGEST_BYTES])
+
+
+def _github_resources(about: dict[str, Any]) -> list[str]:
+    """The most particular first."""
+    repository = fill("github:{repoFullName}", about)
+    if len(repository) > 200 or repository != f"github:{repository_of(repository)}":
+        return []
+    numbers = (str(n) for name in ("number", "pullRequestNumbers") for n in values_at(about, name))
+    found = [f"{repository}#{n}" for n in numbers if re.fullmatch(r"[0-9]{1,12}", n)][:100]
+    if _is_sha(commit := fill("{headSha}", about)):
+        found.append(f"{repository}@{commit}")
+    return found or [repository]
+
+
+def _is_sha(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9a-fA-F]{7,64}", text))
+
+
+def _type(variant: str) -> str:
+    """`PullRequestEvent.opened` is what a webhook calls `pull_request.opened`."""
+    if named := re.fullmatch(r"([A-Z][A-Za-z]+)Event(\..*)?", variant := variant[:200]):
+        return re.sub(r"(?<!^)(?=[A-Z])", "_", named[1]).lower() + (named[2] or "")
+    return variant

@@ -1,0 +1,32 @@
+"""Deliveries at a source's hook."""
+
+from collections.abc import Callable
+
+from holon.outside import OutsideEvent
+from holon.records import HolonError
+from holon.sources import Kind, Source
+from holon_bus.client import Client
+from holon_gateways.http.bodies import read_json
+from holon_gateways.sources import activations, agentinbox, intake, webhook
+from holon_gateways.sources.delivery import Delivery
+from holon_gateways.sources.github import webhooks as github
+
+RECEIVERS: dict[Kind, Callable[[Source, Delivery], list[OutsideEvent]]] = {
+    "github": github.receive,
+    "webhook": webhook.receive,
+    "agentinbox": agentinbox.receive,
+}
+
+
+async def take(
+    holon: Client, rates: intake.Rates, source: Source, delivery: Delivery
+) -> intake.Accepted:
+    if source.kind not in RECEIVERS:
+        raise HolonError("not_found", f"{source.name} is a {source.kind} source, with no hook.")
+    events = RECEIVERS[source.kind](source, delivery)
+    # Only now, so that a stranger cannot use up a source's allowance.
+    rates.spend(source.name, len(events) or 1)
+    accepted = await intake.store(holon, events)
+    if source.address:
+        await agentinbox.owe(holon.bus, source, activations.read(read_json(delivery.body)))
+    return accepted

@@ -1,0 +1,69 @@
+"""Any service's webhooks: signed as Standard Webhooks, or sent with the secret itself."""
+
+import base64
+import contextlib
+import uuid
+from typing import Any
+
+from standardwebhooks import Webhook, WebhookVerificationError
+
+from holon.outside import DIGEST_BYTES, OutsideEvent
+from holon.sources import Source, fill
+from holon_bus.bus import now
+from holon_gateways.sources import cloudevents, payloads
+from holon_gateways.sources.delivery import BadSignatureError, Delivery
+
+
+def receive(source: Source, delivery: Delivery) -> list[OutsideEvent]:
+    if not delivery.holds(source.secret):
+        _verify(source.secret, delivery)
+    payload = payloads.read(delivery)
+    if (found := cloudevents.find(delivery, payload)) is None:
+        return [plain_event(source, delivery, payload, f"webhook:{source.name}")]
+    return [
+        one.but(subject=one.subject or fill(source.resource, one.data)).event(source.name)
+        for one in found
+    ]
+
+
+def plain_event(source: Source, delivery: Delivery, payload: Any, fallback: str) -> OutsideEvent:
+    """One that does not say what it is about is kept under the resource `fallback`."""
+    data, resource = payloads.as_json(payload), fill(source.resource or "{resource}", payload)
+    # In a payload that was not written for Holon, `id` may name a thing that has many events.
+    own_id = fill("{id}", payload) if resource and not source.resource else ""
+    lacking = source.resource and not resource
+    return OutsideEvent(
+        id=fill(source.event_id, payload) or delivery.id or own_id or uuid.uuid4().hex,
+        source=source.name,
+        resource=resource or fallback,
+        type=fill(source.type or "{type}", payload),
+        summary=f"It lacks a field of {source.resource}: {data[:DIGEST_BYTES]}" if lacking else "",
+        data=data,
+        received_at=now(),
+    )
+
+
+def _verify(secret: str, delivery: Delivery) -> None:
+    # Svix, from which the standard comes, still sends these headers under its own name.
+    headers = {name.replace("svix-", "webhook-"): text for name, text in delivery.headers.items()}
+    if "webhook-signature" not in headers:
+        raise BadSignatureError("The delivery has neither a signature nor the right secret.")
+    why = ""
+    for key in _keys(secret):
+        try:
+            Webhook(key).verify(delivery.body, headers, json_parse=False)
+            return
+        except (WebhookVerificationError, ValueError) as error:
+            why = str(error).lower()
+    raise BadSignatureError(f"The signature does not hold: {why}.")
+
+
+def _keys(secret: str) -> list[bytes]:
+    """The standard's secret is base64. Senders that take any text sign with that text."""
+    with contextlib.suppress(ValueError):
+        encoded = secret.removeprefix("whsec_")
+        decoded = base64.b64decode(encoded + "==")
+        # Decoding skips what is not base64, which may leave too little for a key.
+        if 0 < len(encoded) <= 2 * len(decoded):
+            return [decoded, secret.encode()]
+    return [secret.encode()]

@@ -1,0 +1,1 @@
+from support.api import api, outsider, routes, stopped  # noqa: F401
