@@ -35,9 +35,9 @@ def attach(
 def list_workspaces(api: Api, agent: Agent = MAIN, as_json: AsJson = False) -> None:
     """List an agent's workspaces."""
     spaces = api.get(agent_path(agent, "workspaces"))
-    rows = [[space["id"], "yes" if space["active"] else "", space["path"]] for space in spaces]
+    rows = [[one["id"], "yes" if one["active"] else "", one["path"], _tree(one)] for one in spaces]
     empty = f"{agent} works in its AgentHome. Add a directory with `holon workspace attach PATH`."
-    show(as_json, spaces, table([["ID", "ACTIVE", "PATH"], *rows]) if rows else empty)
+    show(as_json, spaces, table([["ID", "ACTIVE", "PATH", "WORKTREE"], *rows]) if rows else empty)
 
 
 @app.command()
@@ -64,6 +64,12 @@ def exit_workspace(api: Api, agent: Agent = MAIN, as_json: AsJson = False) -> No
     """Go back to the AgentHome. The workspace stays attached."""
     view = api.post(control_path(agent, "workspace/exit"))
     show(as_json, view, _where(view))
+
+
+def _tree(workspace: Json) -> str:
+    if (tree := workspace["worktree"]) is None:
+        return ""
+    return f"{tree['branch']}, for {tree['owner'] or 'the general conversation'}. {tree['kept']}"
 
 
 def _where(agent: Json) -> str:
