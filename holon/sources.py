@@ -4,7 +4,8 @@ import re
 from datetime import datetime
 from typing import Any, Literal
 
-from holon.records import Record
+from holon.records import HolonError, Record
+from holon.resources import canonical
 from holon.subscriptions import values_at
 
 Kind = Literal["github", "webhook", "agentinbox", "nats"]
@@ -42,5 +43,15 @@ def fill(template: str, payload: Any) -> str:
         value = next(values_at(payload, parts[place]), None)
         if not isinstance(value, str | int | float) or value == "":
             return ""
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)  # Some senders write every number with a point.
         parts[place] = str(value).lower() if isinstance(value, bool) else str(value)
     return "".join(parts)
+
+
+def resource_in(template: str, payload: Any) -> str:
+    """Empty if the payload makes no resource of the template, which is no reason to lose it."""
+    try:
+        return canonical(fill(template, payload))
+    except HolonError:
+        return ""

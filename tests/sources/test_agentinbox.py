@@ -116,7 +116,7 @@ async def test_a_source_without_an_address_keeps_what_it_is_told(outsider, add_s
     ]:
         assert named in await outsider.refusal(422, post, body)
     digest = {"entryId": "ent_2", "itemId": "i", "kind": "digest_snapshot", "summary": "3 failed"}
-    odd = item("odd", repoFullName="a/b", number=True, pullRequestNumbers=[4, None, 5], headSha=1)
+    odd = item("odd", repoFullName="a/b", number=True, pullRequestNumbers=[4, None, 5.0], headSha=1)
     await outsider(post, activation("ent_1"), 202)
     entries = [digest | {"resourceRef": "pr:a/b#7"}]
     await outsider(post, activation("ent_2", items=[odd], entries=entries), 202)

@@ -62,7 +62,7 @@ async def test_a_signed_delivery_is_stored_once(outsider, agent, add_source, new
 async def test_an_id_comes_from_the_payload_when_told(outsider, agent, add_source, new_events):
     post = (await add_source("webhook", resource="job:{job}", event_id="{run}-{ok}"))["post"]
     for ok in (True, True, False):
-        await outsider(post, {"job": 1, "run": 5, "ok": ok}, 202)
+        await outsider(post, {"job": 1.0, "run": 5, "ok": ok}, 202)
     await outsider(post, {"job": {"name": "x"}}, 202)
     passed, failed, stray = await new_events()
     assert (passed.id, failed.id, failed.resource) == ("5-true", "5-false", "job:1")
@@ -78,13 +78,13 @@ async def test_any_body_is_kept_or_refused_by_name(outsider, agent, add_source, 
         (b"caf\xe9", "text/plain; charset=ISO-8859-1", "café"),
         (b"\xff\x00\x01", "image/png", {"content_type": "image/png", "body_base64": "/wAB"}),
         (b"", "application/json", None),
+        (rb'{"resource": "a\nb"}', "application/json", {"resource": "a\nb"}),
     ]
     for body, kind, _ in kept:
         await outsider(post, body, 202, headers={"Content-Type": kind})
     for body, status, named in [
         (b'{"cut": ', 422, "not JSON"),
         (rb'"\ud83d"', 422, "surrogate"),
-        (b'{"resource": "a\\nb"}', 422, "printable"),
         (b"[" * 101 + b"]" * 101, 422, "100 levels"),
         (b" " * (25 * MB + 1), 413, "25 MB"),
     ]:
@@ -93,7 +93,7 @@ async def test_any_body_is_kept_or_refused_by_name(outsider, agent, add_source, 
     assert "100 levels" in await outsider.refusal(422, post, b"[" * 100_000)
     events = await new_events()
     assert [event.data for event in events] == [data for _, _, data in kept]
-    assert [event.resource for event in events] == ["a", "b"] + [f"webhook:{agent}"] * 4
+    assert [event.resource for event in events] == ["a", "b"] + [f"webhook:{agent}"] * 5
 
 
 @pytest.mark.parametrize("way", ["events", "hook"])

@@ -14,7 +14,7 @@ VIEWABLE = (
     r"/api/(handshake|openapi\.json|agents/list|usage|sources|skills/catalog|library/problems)",
     r"/api/(inbox|templates)(/[^/]+)?",
     r"/api/events/\d+",
-    _AGENT + r"/(status|state|briefs|transcript|workspaces|skills|runs/[^/]+)",
+    _AGENT + r"/(status|state|policy|briefs|transcript|workspaces|skills|runs/[^/]+)",
     _ONE_OR_ALL + r"/(events|events/stream|subscriptions|memory/search|memory/entry)",
     _ONE_OR_ALL + r"/(work-items|tasks|timers)(/[^/]+)?",
     _ONE_OR_ALL + r"/(work-items/[^/]+/why|tasks/[^/]+/output)",

@@ -9,7 +9,7 @@ from pydantic import Field, ValidationError
 from holon.outside import DIGEST_BYTES, Link, OutsideEvent
 from holon.records import HolonError, Record, explain
 from holon.resources import repository_of
-from holon.sources import fill
+from holon.sources import fill, resource_in
 from holon.subscriptions import values_at
 from holon_bus.bus import now
 from holon_gateways.sources.payloads import as_json
@@ -85,9 +85,7 @@ def _event(item: Item, source: str, fallback: str) -> OutsideEvent:
     summary = "\n".join([*lines, fill("{body}", about)]).strip() if resources else ""
     head = fill("{pull_request.head.sha}", raw) if resources and "#" in resources[0] else ""
     commit = f"{resources[0].partition('#')[0]}@{head}" if _is_sha(head) else ""
-    named = fill("{resource}", about).strip()
-    # A name that is no resource must not have the whole activation refused, and retried for ever.
-    resources = resources or [named if 0 < len(named) < 500 and named.isprintable() else fallback]
+    resources = resources or [resource_in("{resource}", about) or fallback]
     fields = raw if isinstance(raw, dict) else {"payload": raw}
     return OutsideEvent(
         id=item.itemId,
@@ -116,7 +114,8 @@ def _github_resources(about: dict[str, Any]) -> list[str]:
     repository = fill("github:{repoFullName}", about)
     if len(repository) > 200 or repository != f"github:{repository_of(repository)}":
         return []
-    numbers = (str(n) for name in ("number", "pullRequestNumbers") for n in values_at(about, name))
+    given = (*values_at(about, "number"), *values_at(about, "pullRequestNumbers"))
+    numbers = (str(number).removesuffix(".0") for number in given)
     found = [f"{repository}#{n}" for n in numbers if re.fullmatch(r"[0-9]{1,12}", n)][:100]
     if _is_sha(commit := fill("{headSha}", about)):
         found.append(f"{repository}@{commit}")

@@ -8,10 +8,13 @@ from typing import Any
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from holon.outside import DIGEST_BYTES, OutsideEvent
-from holon.sources import Source, fill
+from holon.records import derive_id
+from holon.sources import Source, fill, resource_in
 from holon_bus.bus import now
 from holon_gateways.sources import cloudevents, payloads
 from holon_gateways.sources.delivery import BadSignatureError, Delivery
+
+LONGEST_NAME = 512
 
 
 def receive(source: Source, delivery: Delivery) -> list[OutsideEvent]:
@@ -21,23 +24,27 @@ def receive(source: Source, delivery: Delivery) -> list[OutsideEvent]:
     if (found := cloudevents.find(delivery, payload)) is None:
         return [plain_event(source, delivery, payload, f"webhook:{source.name}")]
     return [
-        one.but(subject=one.subject or fill(source.resource, one.data)).event(source.name)
+        one.but(subject=one.subject or resource_in(source.resource, one.data)).event(source.name)
         for one in found
     ]
 
 
 def plain_event(source: Source, delivery: Delivery, payload: Any, fallback: str) -> OutsideEvent:
     """One that does not say what it is about is kept under the resource `fallback`."""
-    data, resource = payloads.as_json(payload), fill(source.resource or "{resource}", payload)
+    data, resource = (
+        payloads.as_json(payload),
+        resource_in(source.resource or "{resource}", payload),
+    )
     # In a payload that was not written for Holon, `id` may name a thing that has many events.
     own_id = fill("{id}", payload) if resource and not source.resource else ""
-    lacking = source.resource and not resource
+    id = fill(source.event_id, payload) or delivery.id or own_id or uuid.uuid4().hex
+    unfit = source.resource and not resource
     return OutsideEvent(
-        id=fill(source.event_id, payload) or delivery.id or own_id or uuid.uuid4().hex,
+        id=id if len(id) <= LONGEST_NAME else derive_id("event", id),
         source=source.name,
         resource=resource or fallback,
-        type=fill(source.type or "{type}", payload),
-        summary=f"It lacks a field of {source.resource}: {data[:DIGEST_BYTES]}" if lacking else "",
+        type=fill(source.type or "{type}", payload)[:LONGEST_NAME],
+        summary=f"It does not fit {source.resource}: {data[:DIGEST_BYTES]}" if unfit else "",
         data=data,
         received_at=now(),
     )
