@@ -1,5 +1,129 @@
-"""The GitHub tools."""
+"""The GitHub tools. The host holds the token, so the model never does."""
 
-from holon.tools.tool import Tool
+import contextlib
+import json
+from typing import Annotated, Any, Literal
 
-TOOLS: tuple[type[Tool], ...] = ()
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from holon import github_requests
+from holon.github import (
+    SHA,
+    CallGitHub,
+    CloneRepository,
+    FetchCommits,
+    PushCommits,
+    ReadGitHub,
+    repository_name,
+)
+from holon.jobs import Outcome
+from holon.records import HolonError
+from holon.rules import workspaces
+from holon.step import Step
+from holon.tools.tool import Answer, Done, Sent, Tool, ask_host, turn_root
+from holon.tools.workspaces import move_to
+
+
+def _unpacked(given: Any) -> Any:
+    """Some models write an object as a string of JSON."""
+    if isinstance(given, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(given.strip() or "{}", strict=False)
+    return given
+
+
+_Upper = BeforeValidator(lambda given: given.upper() if isinstance(given, str) else given)
+Branch = Annotated[
+    str,
+    Field(min_length=1, max_length=250),
+    AfterValidator(lambda name: name.removeprefix("refs/heads/")),
+]
+
+
+class GitHubTool(Tool):
+    family = "github"
+    needs = "github"
+    brings_outside = True
+
+
+class GitHubRequest(GitHubTool):
+    """Call GitHub's REST API, signed in. A merge needs body.sha: the head commit you reviewed."""
+
+    method: Annotated[Literal["GET", "POST", "PUT", "PATCH", "DELETE"], _Upper]
+    path: str = Field(max_length=4000, description="Such as /repos/OWNER/REPO/pulls/12.")
+    body: Annotated[dict[str, Any] | None, BeforeValidator(_unpacked)] = None
+    offset: int = Field(0, ge=0, lt=2**62, description="Where to read on.")
+
+    def subjects(self, step: Step) -> list[tuple[str, ...]]:
+        return [self._request(step).spellings]
+
+    def run(self, step: Step) -> Answer:
+        request = self._request(step)
+        if request.method == "GET":
+            return ask_host(step, ReadGitHub(target=request.target, offset=self.offset))
+        body = None if self.body is None else json.dumps(self.body)
+        if request.path == github_requests.GRAPHQL:
+            return ask_host(step, ReadGitHub(target=request.path, body=body, offset=self.offset))
+        return Sent(step.send_job(CallGitHub(method=request.method, path=request.path, body=body)))
+
+    def _request(self, step: Step) -> github_requests.Request:
+        api_url = step.settings.github.api_url
+        return github_requests.checked(self.method, self.path, self.body, api_url)
+
+
+class GitTool(GitHubTool):
+    repository: str = Field(description="owner/name")
+
+    def subjects(self, step: Step) -> list[tuple[str, ...]]:
+        return [(repository_name(self.repository),)]
+
+
+class GitClone(GitTool):
+    """Clone a GitHub repository, or update your clone of it, and work there."""
+
+    def run(self, step: Step) -> Answer:
+        return Sent(step.send_job(CloneRepository(repository=repository_name(self.repository))))
+
+    def finish(self, step: Step, outcome: Outcome) -> Answer:
+        if outcome.directory is None:
+            return Done(outcome.text, ok=False)
+        moved = move_to(step, workspaces.attach(step, outcome.directory).path)
+        return Done(f"{outcome.text} {moved.text}")
+
+
+class GitFetch(GitTool):
+    """Fetch a PR's head, a branch, or else all branches from GitHub into the current repository.
+    Plain git has no token."""
+
+    pull: int | None = Field(None, ge=0, lt=10**12, description="A PR's number.")
+    branch: Branch | None = None
+
+    def run(self, step: Step) -> Answer:
+        if self.pull and self.branch:
+            raise HolonError("invalid", "Give pull or branch, not both.")
+        repository = repository_name(self.repository)
+        action = FetchCommits(repository=repository, pull=self.pull or None, branch=self.branch)
+        return Sent(step.send_job(action, turn_root(step)))
+
+
+class GitPush(GitTool):
+    """Push the working directory's HEAD to a branch on GitHub."""
+
+    branch: Branch
+    replaces: str | None = Field(
+        None,
+        pattern=f"^({SHA}|)$",
+        description="To force: the full SHA that the branch has on GitHub now.",
+    )
+
+    def subjects(self, step: Step) -> list[tuple[str, ...]]:
+        plain = f"{repository_name(self.repository)} {self.branch}"
+        return [(f"force {plain}", plain) if self.replaces else (plain,)]
+
+    def run(self, step: Step) -> Answer:
+        repository, replaces = repository_name(self.repository), self.replaces or None
+        action = PushCommits(repository=repository, branch=self.branch, replaces=replaces)
+        return Sent(step.send_job(action, turn_root(step)))
+
+
+TOOLS: tuple[type[Tool], ...] = (GitHubRequest, GitClone, GitFetch, GitPush)

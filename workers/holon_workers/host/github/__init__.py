@@ -1,13 +1,88 @@
-"""The host's GitHub calls."""
+"""The host's GitHub calls. It holds the token, and tells the bus whether there is one."""
 
+import asyncio
 import contextlib
+import importlib
+import os
 from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any, get_args
 
+from holon.agents import DEFAULT_HOST
+from holon.github import Actions, CallGitHub, PushCommits, ReadGitHub
+from holon.jobs import Outcome
+from holon.records import HolonError
 from holon_bus.bus import Bus
+from holon_bus.github.token import VARIABLES, Token, Tokens, how_to_set
 from holon_bus.home import Home
 from holon_workers.host.handlers import Handlers
+from holon_workers.host.once import Begin
+from holon_workers.host.paths import Place
+
+if TYPE_CHECKING:
+    import httpx
+
+    from holon_bus.github.api import Api
+
+WATCH_SECONDS = 0.5
 
 
 @contextlib.asynccontextmanager
 async def serve(bus: Bus, home: Home, host: str) -> AsyncIterator[Handlers]:
-    yield Handlers()
+    access = _Access(bus, Tokens(home), host)
+    # Taken out once read, so that nothing which this worker starts can inherit them.
+    for name in VARIABLES:
+        os.environ.pop(name, None)
+    watching = asyncio.create_task(access.watch())
+    try:
+        yield Handlers(dict.fromkeys(get_args(Actions), access.act), {ReadGitHub: access.read})
+    finally:
+        watching.cancel()
+        await asyncio.gather(watching, return_exceptions=True)
+        if access.http:
+            await access.http.aclose()
+
+
+class _Access:
+    def __init__(self, bus: Bus, tokens: Tokens, host: str) -> None:
+        self._bus, self._tokens = bus, tokens
+        # Another host that never had a token must not take the tools from those that have.
+        self._noted: bool | None = None if host == DEFAULT_HOST else False
+        self._loading = asyncio.Lock()
+        self._calls: Any = None
+        self.http: httpx.AsyncClient | None = None
+
+    async def watch(self) -> None:
+        while True:
+            with contextlib.suppress(HolonError):
+                await self._token()
+            await asyncio.sleep(WATCH_SECONDS)
+
+    async def act(self, place: Place, action: Actions, begin: Begin) -> Outcome:
+        api = await self._api()
+        if api.token is None and isinstance(action, CallGitHub | PushCommits):
+            raise HolonError(
+                "forbidden", "This host has no GitHub token.", how_to_set(api.settings)
+            )
+        outcome: Outcome = await self._calls.ACTIONS[type(action)](api, place, action, begin)
+        return outcome
+
+    async def read(self, place: Place, query: ReadGitHub) -> Outcome:
+        api = await self._api()
+        outcome: Outcome = await self._calls.read(api, query)
+        return outcome
+
+    async def _token(self) -> Token | None:
+        token = await self._tokens.find((await self._bus.settings()).github)
+        if self._noted != (token is not None):
+            await self._bus.note_present("github", token is not None)
+            self._noted = token is not None
+        return token
+
+    async def _api(self) -> "Api":
+        async with self._loading:
+            # On first use and off the loop, since it brings httpx.
+            self._calls = await asyncio.to_thread(importlib.import_module, f"{__name__}.calls")
+            from holon_bus.github.api import Api, http_client
+
+            self.http = self.http or await http_client()
+        return Api(self._bus, self.http, (await self._bus.settings()).github, await self._token())

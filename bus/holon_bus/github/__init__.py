@@ -1,0 +1,1 @@
+"""The access to GitHub that hosts and the poller share."""

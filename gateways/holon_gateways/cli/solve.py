@@ -1,0 +1,91 @@
+"""`holon solve`: from a GitHub issue to a pull request."""
+
+import contextlib
+import re
+import subprocess
+import threading
+from typing import Annotated
+
+import typer
+
+from holon_gateways.cli.api import Api, Json, agent_path, connected, control_path
+from holon_gateways.cli.flags import AsJson, agent_ids
+from holon_gateways.cli.output import note
+from holon_gateways.cli.run import INTERRUPTED, Job, _interrupts, _prepare, _report
+
+SOLVER = "solver"
+TEMPLATE = "holon-github-solve"
+
+
+@connected
+def solve(
+    api: Api,
+    issue: Annotated[str, typer.Argument(help="Its URL, owner/name#12, or its number.")],
+    repo: Annotated[
+        str | None,
+        typer.Option(metavar="OWNER/NAME", help="For a number. Default: this checkout's origin."),
+    ] = None,
+    base: Annotated[
+        str | None, typer.Option(help="The branch to start from. Default: the repository's.")
+    ] = None,
+    agent: Annotated[
+        str | None,
+        typer.Option(autocompletion=agent_ids, help=f"Default: {SOLVER}, made on first use."),
+    ] = None,
+    workspace: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A checkout. Default: Holon's own clone.")
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Have the agent answer the PR's reviews and CI too.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Take a GitHub issue, in a worktree, to a tested branch and a pull request.
+
+    It starts the daemon if needed, and returns when the work is done or needs something from
+    outside. Ctrl-C aborts.
+
+    Example: holon solve 12 --repo acme/api
+    """
+    agent_id = SOLVER if agent is None else agent
+    workspace = api.path_on_host(workspace)
+    if not api.url:
+        _prepare(api, agent_id, None)
+    wishes = {"repo": _origin(api, workspace) if repo is None else repo, "base": base}
+    with _interrupts() as interrupted:
+        job = _Solving(api, agent_id)
+        if agent is None:
+            job.create_agent(TEMPLATE)
+        wishes |= {"issue": issue, "workspace": workspace}
+        result = job.solve(wishes | {"follow": follow}, interrupted)
+    _report(api, job, result, as_json)
+    if interrupted.is_set() and result["final_status"] != "completed":
+        raise typer.Exit(INTERRUPTED)
+    raise typer.Exit(0 if result["final_status"] in ("completed", "waiting") else 1)
+
+
+class _Solving(Job):
+    def solve(self, wishes: Json, interrupted: threading.Event) -> Json:
+        self._listen()
+        begun = self._api.post(control_path(self._agent_id, "solve"), **wishes)
+        note(f"{begun['work_item_id']} of {begun['agent_id']} solves {begun['resource']}.")
+        route = f"runs/{begun['message_id']}"
+        with self.progress.of(begun["message_id"]):
+            result = self._wait(agent_path(self._agent_id, route), interrupted)
+        result = result or self._abort(control_path(self._agent_id, f"{route}/abort"))
+        # The agent may be solving other issues too, so only this item's report is the result.
+        item = self._api.find("work-items", begun["work_item_id"], self._agent_id)
+        if item["state"] != "open":
+            status = "completed" if item["state"] == "completed" else "failed"
+            result |= {"final_status": status, "final_text": item["report"]["text"]}
+        return result | {"work_item_id": item["id"]}
+
+
+def _origin(api: Api, workspace: str | None) -> str | None:
+    """The checkout's address, without any password that is in it."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        where = workspace if workspace and not api.url else "."
+        command = ["git", "-C", where, "config", "--get", "remote.origin.url"]
+        url = subprocess.run(command, capture_output=True, check=True, timeout=10).stdout
+        return re.sub(r"://[^/]*@", "://", url.decode(errors="replace").strip())
+    return None

@@ -1,0 +1,147 @@
+"""From a payload in a webhook's form to an event. Polling puts what it finds in that form too."""
+
+import re
+from typing import Any
+
+from holon.github import SHA, deed, is_repository
+from holon.outside import Link, OutsideEvent
+from holon.records import derive_id
+from holon_bus.bus import now
+from holon_gateways.sources.github import facets
+from holon_gateways.sources.github.fields import Fields
+from holon_gateways.sources.github.summaries import CI, summary
+from holon_gateways.sources.payloads import as_json
+
+_COMMENTS = ("issue_comment", "pull_request_review_comment", "commit_comment")
+
+
+def event_of(kind: str, data: Any, source: str, id: str | None = None) -> OutsideEvent:
+    """Without an id, its key is that too."""
+    payload = Fields(data)
+    repository = payload["repository.full_name"].lower()
+    resources, links, key, made = [f"source:{source}"], list[Link](), list[str](), ""
+    # A ping tells of the hook, not of the repository.
+    if is_repository(repository) and kind != "ping":
+        home = f"github:{repository}"
+        resources = _resources(kind, payload, home) or [home]
+        if "#" in resources[0] and re.fullmatch(SHA, head := payload["pull_request.head.sha"]):
+            links = [Link(alias=f"{home}@{head}", resource=resources[0])]
+        if key := _key(kind, payload):
+            key = [resources[0] if kind in ("pull_request", "issues") else f"{home} {kind}", *key]
+        made = _made(kind, payload, repository)
+    named = "\n".join(key)
+    return OutsideEvent(
+        id=id or derive_id("github", named),
+        source=source,
+        resource=resources[0],
+        also=tuple(resources[1:]),
+        type=f"{kind}.{payload['action'][:100]}".removesuffix("."),
+        summary=summary(kind, payload),
+        data=as_json(data),
+        received_at=now(),
+        key=named,
+        links=tuple(links),
+        made=made,
+    )
+
+
+def is_finished(kind: str, run: Fields) -> bool:
+    return run["state"] != "pending" if kind == "status" else run["status"] == "completed"
+
+
+def _resources(kind: str, payload: Fields, home: str) -> list[str]:
+    numbers, sha = [payload["pull_request.number"] or payload["issue.number"]], ""
+    if kind in CI:
+        run = payload if kind == "status" else payload.at(kind)
+        # That a check has begun is no reason to wake a PR's work, least of all after its own push.
+        if not is_finished(kind, run):
+            return []
+        pulls = run.each("pull_requests")[:100]
+        numbers = [pull["number"] for pull in pulls if not _is_a_forks(pull, payload)]
+        sha = run["head_sha"] or run["sha"]
+    elif kind == "commit_comment":
+        sha = payload["comment.commit_id"]
+    found = [f"{home}#{number}" for number in numbers if re.fullmatch(r"[0-9]{1,12}", number)]
+    return found + ([f"{home}@{sha}"] if re.fullmatch(SHA, sha) else [])
+
+
+def _is_a_forks(pull: Fields, payload: Fields) -> bool:
+    """A check also lists the PRs by which forks take this branch in, under the forks' numbers."""
+    return pull["base.repo.id"] not in ("", payload["repository.id"], pull["head.repo.id"])
+
+
+def _key(kind: str, payload: Fields) -> list[str]:
+    """What webhook and poll both know of a happening. Nothing, if only a webhook tells of it."""
+    action, thing = payload["action"], payload.at(kind)
+    parts = []
+    match kind, action:
+        case "pull_request" | "issues", _:
+            return _change(action, payload, payload.at(kind.removesuffix("s")))
+        case _, "created" | "deleted" if kind in _COMMENTS:
+            parts = [payload["comment.id"], action]
+        case _, "edited" if kind in _COMMENTS:
+            text = derive_id("text", payload["comment.body"])
+            parts = [payload["comment.id"], text, payload["comment.updated_at"]]
+        case "pull_request_review", "submitted" | "dismissed":
+            parts = [payload["review.id"], action]
+        case "check_run", "completed":
+            parts = [thing["id"], thing["conclusion"], thing["completed_at"]]
+        case "check_suite", "completed":
+            parts = [thing["id"], thing["conclusion"], thing["updated_at"]]
+        case "workflow_run", "completed":
+            parts = [thing["id"], thing["conclusion"], thing["run_attempt"]]
+        case "status", _:
+            parts = [payload["id"], payload["state"]]
+        case "release", "published":
+            parts = [thing["id"], thing["published_at"]]
+        case "push", _:
+            parts = [payload["ref"], payload["before"], payload["after"]]
+    return parts if parts and all(parts) else []
+
+
+def _change(action: str, payload: Fields, issue: Fields) -> list[str]:
+    """A facet, its new value, and what tells this change from an earlier one to the same value."""
+    if not issue["number"]:
+        return []
+    if action == "opened":
+        return [action]
+    facet = facets.named(action, payload)
+    stamps = {"synchronize": payload["before"], "closed": issue["closed_at"]}
+    stamp = stamps.get(action) or issue["updated_at"]
+    return [facet, facets.of(issue).get(facet, ""), stamp] if facet and stamp else []
+
+
+def _made(kind: str, payload: Fields, repository: str) -> str:
+    action, issue = payload["action"], payload.at(kind.removesuffix("s"))
+    thing: tuple[str, ...] = ()
+    match kind, action:
+        case "pull_request", "synchronize":
+            fork = issue["head.repo.full_name"] or repository
+            return deed(fork, "push", issue["head.ref"], issue["head.sha"])
+        case "pull_request", "closed" if issue["merged"]:
+            thing = (f"#{issue['number']}", "merged")
+        case "pull_request" | "issues", "opened":
+            thing = (f"#{issue['number']}", action)
+        case "pull_request" | "issues", _ if facet := facets.named(action, payload):
+            thing = (f"#{issue['number']}", facet, issue["updated_at"])
+        case "pull_request_review_comment", "created" if payload["comment.pull_request_review_id"]:
+            thing = ("review", payload["comment.pull_request_review_id"])
+        case _, _ if kind in _COMMENTS:
+            when = {"created": (), "deleted": (action,)}
+            thing = (
+                kind,
+                payload["comment.id"],
+                *when.get(action, (payload["comment.updated_at"],)),
+            )
+        case "pull_request_review", "dismissed":
+            thing = ("review", payload["review.id"], action)
+        # A review that is submitted is also reported as edited, with no changes.
+        case "pull_request_review", _ if not payload.at("changes").value:
+            thing = ("review", payload["review.id"])
+        case "status", _:
+            thing = (kind, payload["id"])
+        case "release", "created" | "published" | "released" | "prereleased":
+            thing = (kind, payload["release.id"])
+        case "push", _:
+            thing = ("push", payload["ref"].removeprefix("refs/heads/"), payload["after"])
+    return deed(repository, *thing) if thing else ""

@@ -1,0 +1,140 @@
+"""Polling for a subscription: which of its repositories' PRs and issues need a look."""
+
+import re
+import time
+from collections.abc import Awaitable, Callable
+
+from holon.github import is_repository
+from holon.records import Record
+from holon.subscriptions import Subscription
+from holon.text import fits
+from holon_bus.buckets import Bucket
+from holon_bus.client import Client
+from holon_bus.github.api import MAX_PAGES, Refused, entries, first_page
+from holon_gateways.sources.github import feeds
+from holon_gateways.sources.github.fields import Fields
+from holon_gateways.sources.github.looks import cursor_key, issue_event
+from holon_gateways.sources.github.pacing import PacedApi
+
+MAX_REPOSITORIES = 100
+_OVERLAP_SECONDS = 120
+"""GitHub's lists can be a little behind, and its stamps are whole seconds."""
+_CHECKS_SECONDS = 86_400
+_REPOSITORIES_SECONDS = 600
+_PATTERN = re.compile(r"github:([\w-]+/[\w.*-]+)([#@].*)?", re.ASCII)
+
+LookAt = Callable[[str, float], Awaitable[list[str]]]
+
+
+class Area(Record):
+    """How the list of a repository's PRs, or of its issues, stood."""
+
+    target: str
+    etag: str | None = None
+    newest: float = 0
+    recent: dict[str, float] = {}
+    """By number, when each of those changed that are still looked at."""
+    backfilled: bool = False
+
+
+def can_poll(subscription: Subscription) -> bool:
+    """With any owner it would set work going in every repository that the token can see."""
+    return _PATTERN.fullmatch(subscription.resource) is not None
+
+
+class Survey:
+    def __init__(self, api: PacedApi, subscription: Subscription, look_at: LookAt) -> None:
+        self._api, self._subscription, self._look_at = api, subscription, look_at
+        self._since = subscription.created_at.timestamp()
+        self._bucket = Bucket(api.bus.connection, api.bus.codec, "polling", Area)
+        self._names, self._rest = re.findall(_PATTERN, subscription.resource)[0]
+        self._listed: tuple[float, list[str]] = (0, [])
+        types = (f"{feed.kind}.{feed.action}".removesuffix(".") for feed in feeds.CHECKS)
+        # A check that ends does not make its PR count as changed.
+        wants_checks = any(fits(subscription.type, type) for type in types)
+        self._keeps = _CHECKS_SECONDS if wants_checks else _OVERLAP_SECONDS
+
+    async def take(self) -> list[str]:
+        """Returns the kinds of event that the token may not read."""
+        pattern, refused = self._subscription.resource, []
+        if self._rest.startswith("@") and "*" not in pattern:
+            return await self._look_at(pattern, self._since)
+        for repository in await self._repositories():
+            if fits(pattern, f"github:{repository}"):
+                refused += await self._look_at(f"github:{repository}", self._since)
+            for area in ("pulls", "issues") if self._rest or pattern.endswith("*") else ():
+                try:
+                    refused += await self._area(repository, area)
+                except Refused as refusal:
+                    if refusal.status == 401 or (area == "pulls" and refusal.status != 403):
+                        raise
+                    refused += [area] if refusal.status == 403 else []
+        return refused
+
+    async def _repositories(self) -> list[str]:
+        if "*" not in self._names:
+            return [self._names]
+        if time.time() - self._listed[0] > _REPOSITORIES_SECONDS:
+            owner = self._names.partition("/")[0]
+            path = "/user/repos" if self._api.token else f"/users/{owner}/repos"
+            listed = map(Fields, await self._api.all(path, "sort=pushed", pages=10))
+            names = [one["full_name"].lower() for one in listed if not one["archived"]]
+            names = [name for name in names if is_repository(name) and fits(self._names, name)]
+            self._listed = time.time(), names[:MAX_REPOSITORIES]
+        return self._listed[1]
+
+    async def _area(self, repository: str, area: str) -> list[str]:
+        target, path = f"{self._subscription.id} {repository} {area}", f"/repos/{repository}/{area}"
+        old = await self._bucket.get(cursor_key(target)) or Area(target=target)
+        if self._subscription.backfill and not old.backfilled:
+            await self._backfill(repository, path)
+            await self._bucket.put(cursor_key(target), old := old.but(backfilled=True))
+        since = max(self._since, old.newest - self._api.ahead - _OVERLAP_SECONDS)
+        changed, etag = await self._changed(path, old.etag, since)
+        stamps, refused = old.recent | changed, []
+        for number in sorted(stamps, key=stamps.__getitem__):
+            resource = f"github:{repository}#{number}"
+            if self._rest.startswith("@") or fits(self._subscription.resource, resource):
+                try:
+                    refused += await self._look_at(resource, since)
+                except Refused as refusal:
+                    if refusal.status not in (404, 410):  # It was deleted, or moved.
+                        raise
+        keeps = self._keeps if area == "pulls" else _OVERLAP_SECONDS
+        recent = {n: at for n, at in stamps.items() if self._api.is_since(at, time.time() - keeps)}
+        new = old.but(etag=etag, newest=max([old.newest, *changed.values()]), recent=recent)
+        if new != old:
+            await self._bucket.put(cursor_key(target), new)
+        return refused
+
+    async def _changed(
+        self, path: str, etag: str | None, since: float
+    ) -> tuple[dict[str, float], str | None]:
+        changed: dict[str, float] = {}
+        following: str | None = first_page("state=all&sort=updated&direction=desc")
+        for page in range(MAX_PAGES):
+            reply = await self._api.send("GET", f"{path}?{following}", etag=None if page else etag)
+            if reply.status == 304:
+                break
+            listed = [*map(Fields, entries(reply.checked()))]
+            etag = etag if page else reply.headers.get("etag")
+            fresh = [one for one in listed if self._api.is_since(one.time("updated_at"), since)]
+            changed |= {one["number"]: one.time("updated_at") for one in fresh if _is_own(one)}
+            if len(fresh) < len(listed) or (following := reply.next_query) is None:
+                break
+        return changed, etag
+
+    async def _backfill(self, repository: str, path: str) -> None:
+        """Its ids are the same each time, so one that is cut short repeats nothing."""
+        for issue in map(Fields, await self._api.all(path, "state=open&direction=asc")):
+            event = issue_event(repository, issue, action="opened", sender=issue.at("user").value)
+            if _is_own(issue) and self._subscription.covers(event):
+                id = self._subscription.id
+                await Client(self._api.bus).events.store(
+                    event.but(id=f"{id} {event.resource}", key="", only_for=id)
+                )
+
+
+def _is_own(entry: Fields) -> bool:
+    """The list of issues also has the PRs, in a shorter form."""
+    return entry["number"].isdigit() and not entry.at("pull_request").value

@@ -1,0 +1,29 @@
+"""GitHub's webhooks: signed, as JSON or as a form, of any type."""
+
+import hashlib
+import hmac
+import re
+from urllib.parse import unquote_to_bytes
+
+from holon.outside import OutsideEvent
+from holon.records import HolonError
+from holon.sources import Source
+from holon_gateways.http.bodies import read_json
+from holon_gateways.sources.delivery import BadSignatureError, Delivery
+from holon_gateways.sources.github.events import event_of
+
+
+def receive(source: Source, delivery: Delivery) -> list[OutsideEvent]:
+    body, headers = delivery.body, delivery.headers
+    expected = "sha256=" + hmac.new(source.secret.encode(), body, hashlib.sha256).hexdigest()
+    given = headers.get("x-hub-signature-256", "").strip().lower().encode(errors="replace")
+    if not source.secret or not hmac.compare_digest(given, expected.encode()):
+        raise BadSignatureError("X-Hub-Signature-256 is missing, or was made with another secret.")
+    kind = headers.get("x-github-event", "").strip()
+    if not re.fullmatch(r"[\w.-]{1,100}", kind, re.ASCII):
+        raise HolonError("invalid", "The header X-GitHub-Event is missing, or is not a name.")
+    # By its look and not its type, which a relay may have changed.
+    if form := re.match(rb"(?:[\w%+.=-]*&){0,20}payload=([^&]*)", body):
+        body = unquote_to_bytes(form[1].replace(b"+", b" "))
+    id = headers.get("x-github-delivery") or hashlib.sha256(kind.encode() + body).hexdigest()
+    return [event_of(kind, read_json(body), source.name, id)]

@@ -1,0 +1,199 @@
+"""The stand-in's server: the REST API under /api/v3, and git's smart HTTP beside it."""
+
+import base64
+import contextlib
+import hashlib
+import json
+import os
+import re
+import subprocess
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, unquote, urlencode
+
+NOT_FOUND = 404, {"message": "Not Found"}
+
+
+def serve(github):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler, bind_and_activate=False)
+    server.request_queue_size, server.github = 128, github
+    server.server_bind()
+    server.server_activate()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    return server
+
+
+def _get(github, parts, query):
+    match parts:
+        case []:
+            return 200, {"full_name": github.name, "default_branch": "main"}
+        case ["pulls" | "issues" as area]:
+            found = [_as(area, one) for one in github.issues.values()]
+            found = [
+                one for one in found if one and query.get("state", "open") in ("all", one["state"])
+            ]
+            order = "updated_at" if query.get("sort") == "updated" else "number"
+            return 200, sorted(
+                found, key=lambda i: i[order], reverse=query.get("direction") != "asc"
+            )
+        case ["pulls" | "issues" as area, int(number)] if number in github.issues:
+            found = _as(area, github.issues[number])
+            return (200, found) if found else NOT_FOUND
+        case ["issues", int(number), "comments" | "events" as kind] if number in github.issues:
+            return 200, github.listed(kind, number)
+        case ["pulls", int(number), "reviews" | "comments" as kind] if number in github.issues:
+            return 200, github.listed("lines" if kind == "comments" else kind, number)
+        case ["commits", sha, "check-runs" | "check-suites" | "status" as kind]:
+            field = "statuses" if kind == "status" else kind.replace("-", "_")
+            return 200, {
+                "total_count": len(github.listed(kind, sha)),
+                field: github.listed(kind, sha),
+            }
+        case ["commits", name]:
+            sha, date = github.git("log", "-1", "--format=%H %cI", str(name)).split()
+            return 200, {"sha": sha, "commit": {"committer": {"date": date}}}
+        case ["actions", "runs"]:
+            return 200, {"workflow_runs": github.listed("runs", query["head_sha"])}
+        case ["activity" | "releases" as kind]:
+            return 200, [e for e in github.listed(kind) if query.get("ref") in (None, e.get("ref"))]
+        case ["branches", name] if name in github.heads:
+            return 200, {"name": name}
+    return NOT_FOUND
+
+
+def _as(area, issue):
+    if area == "pulls" or "head" not in issue:
+        return issue if area == "issues" or "head" in issue else None
+    shorter = {name: value for name, value in issue.items() if name not in ("head", "base")}
+    return shorter | {"pull_request": {"html_url": issue["html_url"]}}
+
+
+def _change(github, method, parts, body):
+    match method, *parts:
+        case _, _, int(number), *_ if number not in github.issues:
+            return NOT_FOUND
+        case "POST", "issues", number, "comments":
+            return 201, github.comment(number, body["body"])
+        case "POST", "pulls", number, "reviews":
+            return 200, github.review(number, **body)
+        case "POST", "issues", number, "labels":
+            for name in body["labels"]:
+                github.label(number, name)
+            return 200, github.issues[number]["labels"]
+        case "PATCH", "issues" | "pulls", number:
+            github.change(number, "edited", **body)
+            return 200, github.issues[number]
+        case "POST", "pulls" if body["head"] in github.heads:
+            return 201, github.issues[github.open_pull(body.pop("head"), **body)]
+        case "PUT", "pulls", number, "merge":
+            if github.issues[number]["state"] != "open":
+                return 405, {"message": "It is not open."}
+            if body.get("sha") not in (None, github.issues[number]["head"]["sha"]):
+                return 409, {"message": "The head has moved."}
+            return 200, {"merged": True, "sha": github.merge(number)}
+    return NOT_FOUND
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def handle(self):
+        with contextlib.suppress(OSError):
+            super().handle()
+
+    def date_time_string(self, timestamp=None):
+        return super().date_time_string(time.time() + self.server.github.clock)
+
+    def do_GET(self):
+        github, body = self.server.github, self._body()
+        path, _, query = self.path.removeprefix("/api/v3").partition("?")
+        github.authorizations.append(self.headers["Authorization"])
+        if (answer := github.intercept(self.command, path)) is None:
+            with github.lock:
+                is_api = self.path.startswith("/api/")
+                answer = (self._api if is_api else self._git)(github, path, query, body)
+        status, headers, data = answer
+        data = data if isinstance(data, bytes) else json.dumps(data).encode()
+        github.requests.append((self.command, self.path.removeprefix("/api/v3"), status))
+        github.before_answer(self.command, path)
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(data)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(data)
+
+    do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
+
+    def _body(self):
+        if self.headers["Transfer-Encoding"] != "chunked":
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = b""
+        while size := int(self.rfile.readline(), 16):
+            body += self.rfile.read(size + 2)[:-2]
+        self.rfile.readline()
+        return body
+
+    def _api(self, github, path, query, body):
+        if (given := self.headers["Authorization"]) != f"Bearer {github.token}":
+            # A private repository does not exist for a stranger.
+            return (401, {}, {"message": "Bad credentials"}) if given else (404, {}, NOT_FOUND[1])
+        if path == "/api/graphql":
+            return 200, {}, {"data": {"asked": json.loads(body)["query"]}}
+        fields, (status, data) = dict(parse_qsl(query)), NOT_FOUND
+        if path == "/user/repos":
+            status, data = 200, [{"full_name": github.name}, {"full_name": "other/thing"}]
+        elif found := re.fullmatch(rf"/repos/{re.escape(github.name)}(/.*)?", path, re.IGNORECASE):
+            names = map(unquote, (found[1] or "").split("/")[1:])
+            parts = [int(name) if name.isdigit() and len(name) < 7 else name for name in names]
+            if self.command == "GET":
+                status, data = _get(github, parts, fields)
+            else:
+                status, data = _change(github, self.command, parts, json.loads(body or "{}"))
+        headers = {}
+        if self.command == "GET" and isinstance(data, list):
+            size, page = int(fields.get("per_page", 30)), int(fields.get("page", 1))
+            if len(data) > size * page:
+                by_id = path.replace(f"/repos/{github.name}", "/repositories/1")
+                more = urlencode(fields | {"page": page + 1})
+                headers["Link"] = f'<{github.url}/api/v3{by_id}?{more}>; rel="next"'
+            data = data[size * (page - 1) : size * page]
+        data = json.dumps(data).encode()
+        etag = f'W/"{hashlib.sha256(data).hexdigest()}"'
+        if status == 200 and self.headers["If-None-Match"] == etag:
+            return 304, {"ETag": etag}, b""
+        github.remaining -= 1
+        reset = int(time.time() + github.clock + 2)
+        limits = {"Limit": 5000, "Remaining": github.remaining, "Reset": reset}
+        headers |= {f"X-RateLimit-{name}": value for name, value in limits.items()}
+        return status, headers | {"ETag": etag}, data
+
+    def _git(self, github, path, query, body):
+        login = base64.b64encode(f"x-access-token:{github.token}".encode()).decode()
+        if self.headers["Authorization"] != f"Basic {login}":
+            return 401, {"WWW-Authenticate": 'Basic realm="GitHub"'}, b""
+        env = {
+            "PATH": os.environ["PATH"],
+            "GIT_PROJECT_ROOT": str(github.root),
+            "GIT_HTTP_EXPORT_ALL": "1",
+            "REMOTE_USER": "shared-account",
+            "REQUEST_METHOD": self.command,
+            "PATH_INFO": path,
+            "QUERY_STRING": query,
+            "CONTENT_TYPE": self.headers["Content-Type"] or "",
+            "HTTP_CONTENT_ENCODING": self.headers["Content-Encoding"] or "",
+            "GIT_PROTOCOL": self.headers["Git-Protocol"] or "",
+        }
+        done = subprocess.run(["git", "http-backend"], env=env, input=body, capture_output=True)
+        head, _, data = done.stdout.partition(b"\r\n\r\n")
+        headers = dict(line.split(": ", 1) for line in head.decode().split("\r\n"))
+        if path.endswith("/git-receive-pack"):
+            listing = ("for-each-ref", "--format=%(refname:lstrip=2) %(objectname)", "refs/heads")
+            for branch, sha in map(str.split, github.git(*listing).splitlines()):
+                if github.heads.get(branch) != sha:
+                    github.move(branch, sha)
+        return int(headers.pop("Status", "200")[:3]), headers, data

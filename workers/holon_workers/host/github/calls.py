@@ -1,0 +1,22 @@
+"""The host's GitHub jobs and reads, once there is a first one."""
+
+from holon.github import CallGitHub, CloneRepository, FetchCommits, PushCommits, ReadGitHub
+from holon.jobs import Outcome
+from holon_bus.github.api import Api
+from holon_workers.host.github import changes, commits
+from holon_workers.host.github.answers import shown
+
+ACTIONS = {
+    CloneRepository: commits.clone,
+    FetchCommits: commits.fetch,
+    PushCommits: commits.push,
+    CallGitHub: changes.change,
+}
+
+
+async def read(api: Api, query: ReadGitHub) -> Outcome:
+    if query.fields:
+        data = await api.get(query.target)
+        return Outcome(data={name: data[name] for name in query.fields if name in data})
+    reply = await api.send("GET" if query.body is None else "POST", query.target, query.body)
+    return shown(reply, query.target, query.offset)

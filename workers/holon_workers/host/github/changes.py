@@ -1,0 +1,141 @@
+"""Requests that change something on GitHub, each made once.
+
+A comment, review, issue, PR or merge can be found again. So its job leaves a note of the attempt
+instead of calling `begin`: after a crash it runs again, and looks instead of sending.
+"""
+
+import asyncio
+import contextlib
+import json
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from holon.github import CallGitHub, deed
+from holon.jobs import Outcome
+from holon.records import HolonError, Record
+from holon_bus.github.api import MAX_PAGES, Api, Json, NoAnswer, RateLimited, Refused, Reply
+from holon_bus.home import write_private
+from holon_workers.host.github import own
+from holon_workers.host.github.answers import shown
+from holon_workers.host.once import Begin
+from holon_workers.host.paths import Place, folder_name
+from holon_workers.host.supervisor import sync_folder
+
+SETTLE_SECONDS = 12
+"""GitHub gives a request ten seconds, so one whose answer was lost may land for that long."""
+_POSTS = r"(/(?:issues|pulls|commits)/\w+/(?:comments|reviews))(?:/\d+/replies)?|(/issues|/pulls)"
+_MERGE = r"(/pulls/\d+)/merge"
+_CHECK = "It was not sent again. Check whether it took effect before you repeat it."
+
+
+class Attempt(Record):
+    at: float
+    before: tuple[int, ...]
+    """The ids of the lookalikes that were there already."""
+
+
+async def change(api: Api, place: Place, action: CallGitHub, begin: Begin) -> Outcome:
+    repository, _ = own.split(action.path)
+    async with api.bus.deeds.doing(deed(repository), place.job_id):
+        return await _Change(api, place, action).make(begin)
+
+
+class _Change:
+    def __init__(self, api: Api, place: Place, action: CallGitHub) -> None:
+        self._api, self._place, self._action = api, place, action
+        self._sent: Json = json.loads(action.body or "{}")
+        folder = place.home.folder("jobs", folder_name(place.agent_id))
+        self._note = folder / f"{folder_name(place.job_id)}.attempt"
+
+    async def make(self, begin: Begin) -> Outcome:
+        if self._note.exists():
+            attempt = Attempt.model_validate_json(await asyncio.to_thread(self._note.read_bytes))
+            return await self._recover(attempt, "The host stopped during this call.")
+        noted = await self._prepare(begin)
+        sending = asyncio.create_task(self._send(noted))
+        try:
+            return await asyncio.shield(sending)
+        except asyncio.CancelledError:
+            # A host that stops in good order still records what the request made.
+            await asyncio.gather(sending, return_exceptions=True)
+            raise
+
+    async def _prepare(self, begin: Begin) -> Attempt | None:
+        before = None
+        try:
+            before = await self._lookalikes()
+        except NoAnswer as error:
+            raise HolonError("unavailable", error.error, "Nothing was sent.") from None
+        except Refused as refusal:
+            if refusal.status == 401:
+                raise
+        if before is None:
+            await begin()
+            return None
+        attempt = Attempt(at=time.time(), before=tuple(one["id"] for one in before))
+        await asyncio.to_thread(_keep, self._note, attempt)
+        return attempt
+
+    async def _send(self, attempt: Attempt | None) -> Outcome:
+        action = self._action
+        try:
+            reply = await self._api.send(action.method, action.path, action.body)
+        except NoAnswer as error:
+            if attempt:
+                return await self._recover(attempt.but(at=time.time()), error.error)
+            return Outcome(ok=False, text=f"{error.error} The outcome is unknown. {_CHECK}")
+        if reply.ok:
+            await self._claim(reply.data)
+        outcome = shown(reply, action.path)
+        if reply.status == 409 and action.path.lower().endswith("/merge"):
+            moved = "Nothing was merged. If the head has moved, review the new commits first."
+            return outcome.but(text=f"{outcome.text}\n{moved}")
+        return outcome
+
+    async def _recover(self, attempt: Attempt, cause: str) -> Outcome:
+        give_up = min(attempt.at, time.time()) + SETTLE_SECONDS
+        while True:
+            verdict, is_last = "The outcome is unknown.", time.time() >= give_up
+            with contextlib.suppress(NoAnswer, Refused, RateLimited):
+                found = await self._lookalikes() or []
+                if made := next((one for one in found if one["id"] not in attempt.before), None):
+                    await self._claim(made)
+                    text = shown(Reply(200, json.dumps(made)), self._action.path).text
+                    return Outcome(text=f"{cause} It was done, once.\n{text}")
+                verdict = "GitHub shows no sign of it."
+            if is_last:
+                return Outcome(ok=False, text=f"{cause} {verdict} {_CHECK}")
+            await asyncio.sleep(1)
+
+    async def _lookalikes(self) -> list[Json] | None:
+        """What on GitHub could be this request's doing. None if there is no way to tell."""
+        repository, rest = own.split(self._action.path)
+        if self._action.method == "PUT" and (merge := re.fullmatch(_MERGE, rest)):
+            pull = await self._api.get(f"/repos/{repository}{merge[1]}")
+            merged = pull.get("merged") and pull["head"]["sha"] == self._sent.get("sha")
+            return (
+                [{"id": 0, "merged": True, "sha": pull.get("merge_commit_sha")}] if merged else []
+            )
+        if self._action.method != "POST" or not (post := re.fullmatch(_POSTS, rest)):
+            return None
+        # Issues and PRs are listed newest first; comments and reviews oldest first.
+        query, pages = ("state=all", 1) if post[2] else ("", MAX_PAGES)
+        listed = await self._api.all(f"/repos/{repository}{post[1] or post[2]}", query, pages)
+        return [one for one in listed if _words(one) == _words(self._sent)]
+
+    async def _claim(self, answer: Any) -> None:
+        action = self._action
+        for made in await own.deeds(self._api, action.method, action.path, self._sent, answer):
+            await self._api.bus.deeds.record(self._place.agent_id, made)
+
+
+def _words(post: Json) -> list[list[str]]:
+    """GitHub may trim a text, or change its line ends."""
+    return [str(post.get(field) or "").split() for field in ("title", "body")]
+
+
+def _keep(path: Path, attempt: Attempt) -> None:
+    write_private(path, attempt.model_dump_json().encode())
+    sync_folder(str(path.parent))
