@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
+from holon.github import deed
 from support import watch
 from support.scripted_model import call
 from support.waiting import eventually
@@ -74,17 +75,21 @@ async def test_items_wake_the_work_that_follows_them(shared, client, outsider, a
     shared.model.script, repo = reviewer, f"Acme/{agent}"
     works = [await watch.open_item(client, agent, f"Follow github:{repo}#{n}") for n in (1, 2)]
     asleep = [await watch.item_in(client, work, "waiting") for work in works]
-    pushed = {"pull_request": {"head": {"sha": SHA}}}
+    pushed = {"pull_request": {"number": 2, "head": {"sha": SHA}}}
     items = [
         # A fork's run names no pull request.
         item(f"{agent}a", "workflow_run", repoFullName=repo, headSha=SHA, conclusion="failure"),
         item(f"{agent}b", "PullRequestEvent.synchronize", pushed, repoFullName=repo, number=2),
         item(f"{agent}c", repoFullName=repo, number=3),
+        item(f"{agent}d", raw={"comment": {"id": 9}}, repoFullName=repo, number=1),
     ]
+    await client.bus.deeds.record(agent, deed(repo.lower(), "issue_comment", "9"))
     first = await outsider(callback["wake"], activation("ent_1", items=items[:2]))
     again = await outsider(callback["enqueue"], activation("ent_2", items=items))
-    assert [e["duplicate"] for e in first["events"] + again["events"]] == [0, 0, 1, 1, 0]
+    assert [e["duplicate"] for e in first["events"] + again["events"]] == [0, 0, 1, 1, 0, 0]
     await watch.item_in(client, works[1], "done")
+    (own,) = await eventually(lambda: client.bus.routes.fates(again["events"][3]["seq"]))
+    assert (own.delivered, own.work_item_id) == (False, works[0])
     assert await client.work.get(works[0]) == asleep[0]
     assert not any("#3" in request.text for request in shared.model.requests)
     event = await client.events.get(first["events"][1]["seq"])

@@ -1,5 +1,7 @@
 """Adding, listing and removing sources."""
 
+import hashlib
+import hmac
 import json
 import re
 
@@ -27,6 +29,17 @@ async def test_a_given_secret_is_never_shown(shared, outsider, agent, add_source
     assert added["secret"] is None and added["secret_url"].endswith("/SECRET")
     sent = await outsider(f"POST /api/hooks/{agent}/a%2Fb%20c%20%C3%A9", {"name": "x"}, 202)
     assert sent["events"][0]["resource"] == "job:x"
+
+
+async def test_a_github_hook_needs_its_signature(outsider, agent, add_source, new_events):
+    added, body = await add_source("github"), b'{"zen": "Hello"}'
+    signature = hmac.new(added["secret"].encode(), body, hashlib.sha256).hexdigest()
+    headers = {"X-GitHub-Event": "ping", "X-GitHub-Delivery": agent}
+    await outsider.refusal(401, f"{added['post']}/{added['secret']}", body, headers=headers)
+    headers["X-Hub-Signature-256"] = f"sha256={signature}"
+    for _ in range(2):
+        await outsider(added["post"], body, 202, headers=headers)
+    assert [(event.source, event.type) for event in await new_events()] == [(agent, "ping")]
 
 
 async def test_a_nats_source_gets_an_address_and_no_hook(outsider, agent, add_source):

@@ -6,12 +6,14 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
-from holon.outside import DIGEST_BYTES, Link, OutsideEvent
+from holon.github import SHA
+from holon.outside import DIGEST_BYTES, OutsideEvent
 from holon.records import HolonError, Record, explain
 from holon.resources import repository_of
 from holon.sources import fill, resource_in
 from holon.subscriptions import values_at
 from holon_bus.bus import now
+from holon_gateways.sources.github.events import event_of
 from holon_gateways.sources.payloads import as_json
 
 KIND = "agentinbox.activation"
@@ -83,19 +85,23 @@ def _event(item: Item, source: str, fallback: str) -> OutsideEvent:
     resources = _github_resources(about)
     lines = [f"{name}: {text}" for name in _SHOWN if (text := fill(f"{{{name}}}", about))]
     summary = "\n".join([*lines, fill("{body}", about)]).strip() if resources else ""
-    head = fill("{pull_request.head.sha}", raw) if resources and "#" in resources[0] else ""
-    commit = f"{resources[0].partition('#')[0]}@{head}" if _is_sha(head) else ""
     resources = resources or [resource_in("{resource}", about) or fallback]
     fields = raw if isinstance(raw, dict) else {"payload": raw}
+    type = _type(item.eventVariant or "")
+    kind, _, action = type.partition(".")
+    # Its key is not taken: with that, whoever has a callback URL could silence GitHub's own news.
+    place = {"action": action, "repository": {"full_name": about.get("repoFullName")}}
+    as_webhook = event_of(kind, fields | place, source)
     return OutsideEvent(
         id=item.itemId,
         source=source,
         resource=resources[0],
         also=tuple(resources[1:]),
-        type=_type(item.eventVariant or ""),
+        type=type,
         summary=summary[:DIGEST_BYTES],
         data=as_json(fields | {"agentinbox": {"itemId": item.itemId, "metadata": about}}),
-        links=(Link(alias=commit, resource=resources[0]),) if commit else (),
+        links=as_webhook.links,
+        made=as_webhook.made,
         received_at=now(),
     )
 
@@ -117,13 +123,9 @@ def _github_resources(about: dict[str, Any]) -> list[str]:
     given = (*values_at(about, "number"), *values_at(about, "pullRequestNumbers"))
     numbers = (str(number).removesuffix(".0") for number in given)
     found = [f"{repository}#{n}" for n in numbers if re.fullmatch(r"[0-9]{1,12}", n)][:100]
-    if _is_sha(commit := fill("{headSha}", about)):
+    if re.fullmatch(SHA, commit := fill("{headSha}", about)):
         found.append(f"{repository}@{commit}")
     return found or [repository]
-
-
-def _is_sha(text: str) -> bool:
-    return bool(re.fullmatch(r"[0-9a-fA-F]{7,64}", text))
 
 
 def _type(variant: str) -> str:
