@@ -130,7 +130,8 @@ async def test_a_timer_fires_and_another_is_cancelled(api, shared):
     assert "Stretch" in shared.model.requests[0].last
     assert has(await api(f"GET A/timers/{soon['id']}"), status="completed", fire_count=1)
     state = await api("GET A/state")
-    assert (state["timers"], state["external_triggers"]) == ([later], [])
+    assert state["timers"] == [later]
+    assert [trigger["mode"] for trigger in state["external_triggers"]] == ["wake", "enqueue"]
 
     cancelled = await api(f"POST C/timers/{later['id']}/cancel")
     assert has(cancelled, status="cancelled", next_fire_at=None)

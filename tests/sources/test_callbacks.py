@@ -67,6 +67,13 @@ async def test_a_url_dies_by_reset_and_with_its_agent(shared, api, outsider, cal
     assert not any(route.rpartition(".")[2] in shared.log for route in (old, new))
 
 
+async def test_the_state_and_the_commands_show_the_same_urls(shared, api):
+    old = (await api("GET A/state"))["external_triggers"]
+    assert old[0]["trigger_url"] in shared.cli("agent", "callback", api.agent).stdout
+    new = shared.json("agent", "reset-callback", "--agent", api.agent)
+    assert (await api("GET A/state"))["external_triggers"] == new != old
+
+
 async def test_urls_start_with_the_public_url(shared, api):
     set_setting(shared.home, "public_url", "https://holon.example/team/")
     try:

@@ -1,9 +1,10 @@
 """`holon agent`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
+from holon_gateways.cli import policy
 from holon_gateways.cli.api import Api, Json, agent_path, connected, control_path
 from holon_gateways.cli.flags import MAIN, AsJson, Cursor, Limit, agent_ids, show_page
 from holon_gateways.cli.output import can_ask, fields, show
@@ -37,7 +38,11 @@ def create(
     """
     agent = api.post(control_path(agent_id, "create"), template=template, host=host)
     name = _id(agent)
-    show(as_json, agent, f"Created {name}. Give it work with `holon prompt --agent {name} TEXT`.")
+    text = f"Created {name}. Give it work with `holon prompt --agent {name} TEXT`."
+    if template and not as_json:
+        toml = api.get(agent_path(name, "policy"))["toml"]
+        text = f"The policy of {name}, which `holon agent policy set` changes:\n\n{toml}\n{text}"
+    show(as_json, agent, text)
 
 
 @app.command("list")
@@ -71,6 +76,8 @@ def status(api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson
         "Unread messages": view["pending"],
         "A prompt goes to": view["message_goes_to"],
         "Model": _model(view),
+        "Template": view["identity"]["template"],
+        "Made by": " > ".join(view["identity"]["makers"]),
         "Host": view["identity"]["host"],
         "Workspace": view["active_workspace"] or "its AgentHome",
         "Usage": _usage(view["token_usage"]),
@@ -119,6 +126,24 @@ def delete(
     show(as_json, view, f"Deleted {_id(view)}.")
 
 
+@app.command()
+@connected
+def callback(api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson = False) -> None:
+    """Show the secret URLs at which anything can wake an agent."""
+    urls = api.get(agent_path(_one(named, agent), "callbacks"))
+    show(as_json, urls, fields({url["mode"]: url["trigger_url"] for url in urls}))
+
+
+@app.command()
+@connected
+def reset_callback(
+    api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson = False
+) -> None:
+    """Give an agent new callback URLs. The old ones stop working."""
+    urls = api.post(control_path(_one(named, agent), "reset-callback"))
+    show(as_json, urls, fields({url["mode"]: url["trigger_url"] for url in urls}))
+
+
 @model_app.command("get")
 @connected
 def get_model(
@@ -136,13 +161,17 @@ def set_model(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="As provider/model.")],
     named: Named = None,
     agent: Flagged = None,
+    effort: Annotated[
+        Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None,
+        typer.Option(help="How hard a reasoning model thinks."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Use this model instead of the default.
 
     Example: holon agent model set deepseek/deepseek-v4-pro reviewer
     """
-    _change_model(api, _one(named, agent), model, as_json)
+    _change_model(api, _one(named, agent), model, as_json, effort)
 
 
 @model_app.command("clear")
@@ -155,10 +184,13 @@ def clear_model(
 
 
 app.add_typer(model_app, name="model")
+app.add_typer(policy.app, name="policy")
 
 
-def _change_model(api: Api, agent_id: str, model: str | None, as_json: bool) -> None:
-    view = api.request("POST", control_path(agent_id, "model"), {"model": model})
+def _change_model(
+    api: Api, agent_id: str, model: str | None, as_json: bool, effort: str | None = None
+) -> None:
+    view = api.request("POST", control_path(agent_id, "model"), {"model": model, "effort": effort})
     show(as_json, view, f"The model of {_id(view)} is now {_model(view)}")
 
 
@@ -176,7 +208,8 @@ def _id(agent: Json) -> str:
 def _model(agent: Json) -> str:
     if agent["model"] is None:
         return "none: choose one with `holon onboard`"
-    return str(agent["model_override"] or f"{agent['model']} (the default)")
+    effort = f", effort {agent['effort']}" if agent["effort"] else ""
+    return str(agent["model_override"] or f"{agent['model']} (the default)") + effort
 
 
 def _usage(usage: Json) -> str:

@@ -11,6 +11,7 @@ from holon.views import AgentView
 from holon_bus.client.agents import AgentState, PolicyView
 from holon_gateways.http.bodies import Name, Strict
 from holon_gateways.http.gateway import AGENT, CONTROL, Cursor, Holon, Limit
+from holon_gateways.http.routes.callbacks import Triggers
 
 router = APIRouter(tags=["agents"])
 
@@ -51,8 +52,8 @@ async def status(holon: Holon, agent_id: str) -> AgentView:
 
 
 @router.get(AGENT + "/state")
-async def state(holon: Holon, agent_id: str) -> AgentState:
-    return await holon.agents.state(agent_id)
+async def state(holon: Holon, agent_id: str, triggers: Triggers) -> AgentState:
+    return (await holon.agents.state(agent_id)).but(external_triggers=triggers)
 
 
 @router.get(AGENT + "/prompt")
