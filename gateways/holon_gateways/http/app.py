@@ -23,6 +23,7 @@ from holon_gateways.http.routes import (
     memory,
     messages,
     notifications,
+    screens,
     service,
     sources,
     subscriptions,
@@ -54,6 +55,7 @@ NOUNS = (
     callbacks,
     github,
     notifications,
+    screens,
     tokens,
 )
 
