@@ -55,7 +55,7 @@ class Api:
     def __init__(
         self, url: str | None = None, token: str | None = None, ca_file: Path | None = None
     ) -> None:
-        self.url, self._token, self.ca_file = url, token, ca_file
+        self.url, self.token, self.ca_file = url, token, ca_file
 
     def get(self, path: str, **query: Any) -> Any:
         return self.request("GET", path, query=query)
@@ -124,11 +124,11 @@ class Api:
     def _endpoint(self) -> tuple[str, str]:
         if self.url:
             # Never the home's own token, which another machine has no business seeing.
-            return self.url, self._token or ""
+            return self.url, self.token or ""
         home = Home.from_env()
         try:
             if endpoint := local_endpoint(home):
-                return endpoint[0], self._token or endpoint[1]
+                return endpoint[0], self.token or endpoint[1]
         except OSError as error:
             raise CommandError("forbidden", f"Cannot use {home.path}: {error}.") from None
         if is_locked(home):
