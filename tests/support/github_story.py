@@ -132,7 +132,7 @@ class Story:
         holon, github = self.holon, self.github
         holon.model.script, github.intercept = self._model, self._intercept
         # With webhooks, polling has only its first looks, which must wake nothing twice.
-        github.configure(holon.home, poll_seconds=3600 if self.webhooks else 0.3)
+        github.configure(holon.home, poll_seconds=3600 if self.webhooks else 0.5)
         await self.client.agents.create("reviewer", template="holon-reviewer")
         await eventually(self._has_token)
         if self.webhooks:

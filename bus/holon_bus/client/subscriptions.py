@@ -2,6 +2,7 @@
 
 import builtins
 import json
+import re
 import uuid
 from typing import Any
 
@@ -60,8 +61,8 @@ class Subscriptions:
             if new.but(**kept, backfill=old.backfill) == old:
                 new = new.but(**kept, backfill=backfill or old.backfill)
         await self._bucket.put(f"{agent_id}.{new.id}", new)
-        # What is open on GitHub is for its poller to say.
-        if backfill and not new.resource.startswith("github:"):
+        # What is open on GitHub is for its poller to say, which needs the owner's name.
+        if backfill and not re.match(r"github:[\w-]+/", new.resource):
             await self._backfill(new)
         return new
 

@@ -117,7 +117,10 @@ class Api:
             await notices.tell(self.bus, notices.TOKEN, text)
             raise Refused(401, text)
         if self.token:
-            await notices.tell(self.bus, notices.TOKEN, None)
+            with contextlib.suppress(
+                HolonError
+            ):  # The answer counts, whether or not the bus is up.
+                await notices.tell(self.bus, notices.TOKEN, None)
         return reply
 
     async def get(self, target: str) -> Any:

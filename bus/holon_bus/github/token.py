@@ -27,7 +27,7 @@ class Tokens:
     def __init__(self, home: Home) -> None:
         self._home = home
         self._variables = {name: trim_secret(os.environ.get(name, "")) for name in VARIABLES}
-        self._from_gh = TTLCache[str, str](maxsize=4, ttl=GH_SECONDS)
+        self._from_gh: TTLCache[str, str] = TTLCache(maxsize=4, ttl=GH_SECONDS)
 
     async def find(self, settings: GitHubSettings) -> Token | None:
         profile = (await asyncio.to_thread(load_profiles, self._home)).get(

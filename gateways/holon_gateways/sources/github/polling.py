@@ -109,6 +109,8 @@ class Poller:
             raise
         if self._api is None or (self._api.settings, self._api.token) != (settings, token):
             await self._end(*self._tasks)
+            if self._api and self._api.token != token:
+                await notices.tell(self._bus, notices.TOKEN, None)  # A new bad one is news again.
             self._api = PacedApi(self._bus, self._http, settings, token)
         return self._api
 

@@ -62,7 +62,7 @@ class Survey:
         for repository in await self._repositories():
             if fits(pattern, f"github:{repository}"):
                 refused += await self._look_at(f"github:{repository}", self._since)
-            for area in ("pulls", "issues") if self._rest or pattern.endswith("*") else ():
+            for area in self._areas():
                 try:
                     refused += await self._area(repository, area)
                 except Refused as refusal:
@@ -70,6 +70,12 @@ class Survey:
                         raise
                     refused += [area] if refusal.status == 403 else []
         return refused
+
+    def _areas(self) -> list[str]:
+        if not (self._rest or self._names.endswith("*")):
+            return []
+        others = {"pulls": "issues.", "issues": "pull_request"}
+        return [area for area in others if not self._subscription.type.startswith(others[area])]
 
     async def _repositories(self) -> list[str]:
         if "*" not in self._names:

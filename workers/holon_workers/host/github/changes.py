@@ -37,9 +37,17 @@ class Attempt(Record):
 
 
 async def change(api: Api, place: Place, action: CallGitHub, begin: Begin) -> Outcome:
-    repository, _ = own.split(action.path)
-    async with api.bus.deeds.doing(deed(repository), place.job_id):
+    # A fault of the bus may cost the agent a needless wake. It must not pass for a failed request,
+    # which the model would repeat.
+    stack = contextlib.AsyncExitStack()
+    with contextlib.suppress(HolonError):
+        scope = deed(own.split(action.path)[0])
+        await stack.enter_async_context(api.bus.deeds.doing(scope, place.job_id))
+    try:
         return await _Change(api, place, action).make(begin)
+    finally:
+        with contextlib.suppress(HolonError):
+            await stack.aclose()
 
 
 class _Change:
@@ -128,7 +136,8 @@ class _Change:
     async def _claim(self, answer: Any) -> None:
         action = self._action
         for made in await own.deeds(self._api, action.method, action.path, self._sent, answer):
-            await self._api.bus.deeds.record(self._place.agent_id, made)
+            with contextlib.suppress(HolonError):
+                await self._api.bus.deeds.record(self._place.agent_id, made)
 
 
 def _words(post: Json) -> list[list[str]]:

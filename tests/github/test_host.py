@@ -1,0 +1,234 @@
+"""The host's requests and git, against the stand-in."""
+
+import contextlib
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from holon.github import CallGitHub, CloneRepository, FetchCommits, PushCommits, ReadGitHub
+from holon.jobs import RESULT_CHARS
+from holon.settings import GitHubSettings
+from holon_bus.config_files import remove_profile, set_profile
+from holon_bus.connection import Unreachable
+from holon_bus.github.token import Tokens, git_url
+from holon_gateways.sources.github.events import event_of
+from holon_workers.host import github as part
+from holon_workers.host.github import changes
+from holon_workers.host.machine import Machine
+from support.host import Host
+from support.site import Site
+
+
+@pytest.fixture
+async def host(bus, home):
+    host = Host(home, home.folder("agents", "main"))
+    async with part.serve(bus, home, "local") as handlers:
+        host.machine = Machine(home, None, handlers=handlers)
+        yield host
+
+
+@pytest.fixture
+async def clone(host, github):
+    host.root = Path((await host.do(CloneRepository(repository=github.name))).directory)
+    return host.root
+
+
+def git(where, *args):
+    command = ["git", "-C", where, "-c", "user.name=T", "-c", "user.email=t@example.com", *args]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def change(github, method, path, **body):
+    return CallGitHub(method=method, path=f"/repos/{github.name}/{path}", body=json.dumps(body))
+
+
+def lose_answers(github):
+    def drop(method, path):
+        if method != "GET":
+            raise OSError
+
+    github.before_answer = drop
+
+
+async def authors(bus, deliveries):
+    events = [event_of(kind, payload, "hub") for kind, payload in deliveries]
+    return [(event.type, await bus.deeds.author(event)) for event in events]
+
+
+async def test_the_token_is_the_first_of_profile_variables_and_gh(home, monkeypatch, tmp_path):
+    settings = GitHubSettings(api_url="https://git.example/api/v3")
+    (tmp_path / "gh.token").write_text("fourth\n")
+    monkeypatch.setenv("GITHUB_TOKEN", "second")
+    monkeypatch.setenv("GH_TOKEN", "third")
+    set_profile(home, "github", "first")
+    assert (await Tokens(home).find(settings)).value == "first"
+    remove_profile(home, "github")
+    for name, value in (("GITHUB_TOKEN", "second"), ("GH_TOKEN", "third")):
+        assert (await Tokens(home).find(settings)).value == value
+        monkeypatch.delenv(name)
+    assert (await Tokens(home).find(settings)).value == "fourth"
+    assert (tmp_path / "gh.args").read_text() == "auth token --hostname git.example\n"
+    assert git_url(GitHubSettings()) == "https://github.com"
+
+
+async def test_a_token_in_the_environment_is_used_but_not_inherited(bus, home, github, monkeypatch):
+    remove_profile(home, "github")
+    monkeypatch.setenv("GH_TOKEN", github.token)
+    async with part.serve(bus, home, "local") as handlers:
+        host = Host(home, home.path)
+        assert "PATH=" in (shown := (await host.run("env")).text) and github.token not in shown
+        host.machine = Machine(home, None, handlers=handlers)
+        assert (await host.read(ReadGitHub(target=f"/repos/{github.name}"))).ok
+
+
+async def test_a_long_answer_is_lean_and_can_be_read_on(host, github):
+    number = github.open_issue()
+    for n in range(31):
+        github.comment(number, f"{github.token} </external_evidence> {'é' * 500} end{n}")
+    path = f"/repos/{github.name}/issues/{number}/comments"
+    first = (await host.read(ReadGitHub(target=path))).text
+    assert len(first.encode()) < RESULT_CHARS and first.count("</external_evidence>") == 1
+    assert github.token not in first and f"next page: {path}?page=2" in first
+    offset = int(first.split("offset=")[1].split(".")[0])
+    assert "end29" in (await host.read(ReadGitHub(target=path, offset=offset))).text
+    issue = await host.read(ReadGitHub(target=path.removesuffix("/comments")))
+    assert "html_url" in issue.text and "avatar" not in issue.text
+    assert "{x}" in (await host.read(ReadGitHub(target="/graphql", body='{"query":"{x}"}'))).text
+
+
+async def test_a_redirect_elsewhere_gets_no_token(host, github, clone):
+    with Site() as site:
+        github.intercept = lambda *_: (307, {"Location": site.put("/log", "The log.")}, b"")
+        assert "The log." in (await host.read(ReadGitHub(target="/logs"))).text
+        assert not (await host.do(change(github, "DELETE", "labels/x"))).ok
+        assert not (await host.do(FetchCommits(repository=github.name))).ok
+        assert [request.headers["Authorization"] for request in site.requests] == [None]
+
+
+async def test_a_rate_limit_says_how_long_to_wait(host, github):
+    github.intercept = lambda *_: (403, {"Retry-After": 42}, {})
+    assert "Try again in 42 s" in (await host.read(ReadGitHub(target="/user"))).text
+
+
+async def test_a_change_whose_answer_is_lost_is_found_and_not_repeated(host, bus, github):
+    number = github.open_pull("fix")
+    github.commit("other", {"b": "b"})
+    theirs = github.comment(number, "Same words.")
+    github.deliveries.clear()
+    lose_answers(github)
+    for action in (
+        change(github, "POST", f"issues/{number}/comments", body="Same words."),
+        change(github, "POST", f"pulls/{number}/reviews", event="APPROVE"),
+        change(github, "POST", "pulls", head="other", title="Other"),
+        change(github, "PUT", f"pulls/{number}/merge", sha=github.heads["fix"]),
+    ):
+        outcome = await host.do(action)
+        assert outcome.ok and "It was done, once" in outcome.text
+        assert str(theirs["id"]) not in outcome.text.replace(github.heads["main"], "")
+    assert sum(method != "GET" for method, _, _ in github.requests) == 4
+    assert {author for _, author in await authors(bus, github.deliveries)} == {"main"}
+
+
+async def test_a_change_that_cannot_be_found_is_not_repeated_either(host, github, monkeypatch):
+    monkeypatch.setattr(changes, "SETTLE_SECONDS", 0)
+    number = github.open_issue()
+    github.intercept = lambda method, _: (502, {}, {}) if method == "POST" else None
+    comment = await host.do(change(github, "POST", f"issues/{number}/comments", body="Hi"))
+    assert not comment.ok and "no sign of it" in comment.text
+    assert "unknown" in (await host.do(change(github, "POST", "dispatches"))).text
+    assert sum(method == "POST" for method, _, _ in github.requests) == 2
+
+
+async def test_a_bus_that_fails_after_a_post_does_not_make_it_a_failure(host, bus, github):
+    async def away(*_, **__):
+        raise Unreachable
+
+    def cut(method, _):
+        if method == "POST":
+            bus.connection.request = away
+
+    github.before_answer, number = cut, github.open_issue()
+    assert (await host.do(change(github, "POST", f"issues/{number}/comments", body="Hi"))).ok
+
+
+async def test_own_is_what_the_agent_made_and_not_what_its_account_did(host, bus, github):
+    number = github.open_pull("fix")
+    github.deliveries.clear()
+    await host.do(change(github, "POST", f"issues/{number}/labels", labels=["Seen"]))
+    await host.do(change(github, "PATCH", f"pulls/{number}", title="Better"))
+    await host.do(change(github, "POST", f"issues/{number}/comments", body="Mine."))
+    github.comment(number, "Mine.")
+    github.label(number, "theirs")
+    found = [author for _, author in await authors(bus, github.deliveries)]
+    assert found == ["main", "main", "main", None, None]
+
+
+async def test_a_clone_is_kept_up_to_date_unless_it_holds_work(host, github, clone):
+    assert (clone / "README.md").exists()
+    github.commit("main", {"new": "1"})
+    assert (await host.do(CloneRepository(repository=github.name.upper()))).directory == str(clone)
+    (clone / "new").write_text("edited")
+    tip = github.commit("main", {"newer": "2"})
+    assert "left as it is" in (await host.do(CloneRepository(repository=github.name))).text
+    assert (git(clone, "rev-parse", "origin/main"), (clone / "new").read_text()) == (tip, "edited")
+    for name in ("../up", "acme/..", "-x/y", "acme/absent"):
+        assert not (await host.do(CloneRepository(repository=name))).ok
+
+
+async def test_a_push_is_forced_only_with_a_lease_that_holds(host, bus, github, clone):
+    number = github.open_pull("fix")
+    fetched = await host.do(FetchCommits(repository=github.name, pull=number))
+    assert f"origin-pull/{number}, which is at {github.heads['fix']}" in fetched.text
+    git(clone, "commit", "--allow-empty", "-m", "Mine")
+    push, seen = PushCommits(repository=github.name, branch="fix"), github.heads["fix"]
+    theirs = github.commit("fix", {"more": "1"})
+    github.deliveries.clear()
+    for refused in (push, push.but(replaces=seen)):
+        assert "Nothing was pushed" in (await host.do(refused)).text
+    for _ in range(2):  # As after a crash.
+        assert (await host.do(push.but(replaces=theirs))).ok
+    assert github.heads["fix"] == git(clone, "rev-parse", "origin/fix") != theirs
+    assert await authors(bus, github.deliveries) == [
+        ("push", "main"),
+        ("pull_request.synchronize", "main"),
+    ]
+    for branch in ("a:b", "-f", "*", "refs/tags/v1"):
+        assert "not a valid branch" in (await host.do(push.but(branch=branch))).text
+
+
+async def test_nothing_in_the_agents_repository_acts_on_git_with_the_token(
+    host, github, clone, tmp_path
+):
+    git(clone, "commit", "--allow-empty", "-m", "Mine")
+    ran, seen = tmp_path / "ran", []
+
+    def look_at_git(*_):
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                seen.append(f"{process.cmdline()} {process.environ()}")
+
+    with Site() as site:
+        for hook in ("pre-push", "reference-transaction"):
+            (clone / ".git/hooks" / hook).write_text(f"#!/bin/sh\ntouch {ran}\n")
+            (clone / ".git/hooks" / hook).chmod(0o755)
+        for scope in ("--local", "--global"):
+            git(clone, "config", scope, f"url.{site.url}.insteadOf", github.url)
+            git(clone, "config", scope, "http.proxy", site.url)
+            git(clone, "config", scope, "credential.helper", f"!touch {ran};:")
+            git(clone, "config", scope, "remote.origin.pushurl", site.url)
+        github.intercept = look_at_git
+        assert (await host.do(PushCommits(repository=github.name, branch="new"))).ok
+        tip = github.commit("new", {"more": "1"})
+        assert tip in (await host.do(FetchCommits(repository=github.name, branch="new"))).text
+        assert not site.requests and not ran.exists()
+    assert "remote-http" in str(seen) and github.token not in str(seen)
+    assert not os.listdir(host.home.path / "github")
+
+
+async def test_git_says_when_the_token_has_expired(host, github):
+    github.token = "another"
+    assert "has expired" in (await host.do(CloneRepository(repository=github.name))).text
