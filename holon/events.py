@@ -12,7 +12,7 @@ from holon.lookups import Lookup
 from holon.messages import Lane, Message, Origin, RunOptions
 from holon.records import Code, Record
 from holon.state import Ceiling, Claim, Follow, Instruction, Parked, Ready, Thread
-from holon.work import Approval, Ask, Brief, Day, Task, Timer, Wait, WorkItem
+from holon.work import GENERAL, Approval, Ask, Brief, Day, Task, Timer, Wait, WorkItem
 
 TurnOutcome = Literal["replied", "waiting", "closed", "gave_way", "aborted", "failed"]
 
@@ -132,6 +132,7 @@ class TurnStarted(ThreadEvent):
 
 class TurnFocused(ThreadEvent):
     type: Literal["turn_focused"] = "turn_focused"
+    left: str = GENERAL
 
 
 class Opening(Record):

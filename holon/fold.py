@@ -1,9 +1,10 @@
 """How each event changes state. Nothing is decided here: that is for `rules`."""
 
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from holon import events as ev
-from holon.exchange import Usage
+from holon.exchange import Call, Usage
 from holon.messages import Message, RunOptions
 from holon.state import Closed, Instruction, OpenCall, State, Thread, Turn, Unread
 from holon.text import clip, headline, size
@@ -116,7 +117,8 @@ def _thread_after(state: State, thread: Thread, event: ev.ThreadEvent) -> Thread
         case ev.TodosPointedOut():
             return thread.but(todos_pointed_out=True)
         case ev.Woken(ready=ready):
-            return thread.but(ready=ready, wait=None, woken_from=thread.wait)
+            woken_from = thread.woken_from if thread.ready else thread.wait
+            return thread.but(ready=ready, wait=None, woken_from=woken_from)
         case ev.Waiting(wait=wait):
             return thread.but(ready=None, wait=wait)
         case ev.Followed(follow=follow):
@@ -124,10 +126,11 @@ def _thread_after(state: State, thread: Thread, event: ev.ThreadEvent) -> Thread
         case ev.Rested():
             unread = {u.id for u in thread.unread if u.wakes}
             instructions = tuple(i for i in thread.instructions if i.ref.id in unread)
+            deciding = any(a.approval and a.thread == thread.id for a in state.asks.values())
             return thread.but(
                 instructions=instructions,
                 run=thread.run if instructions else RunOptions(),
-                began=None,
+                began=thread.began if deciding or thread.approved else None,
                 task_ids=(),
                 changed_files=(),
             )
@@ -201,7 +204,9 @@ def _apply_to_turn(state: State, turn: Turn, event: ev.ThreadEvent) -> None:
             state.turn = turn.but(calls=calls)
         case ev.CallFinished():
             calls = tuple(c for c in turn.calls if c.call.id != event.result.call_id)
-            state.turn = _file(state, turn).but(calls=calls, over=turn.over or event.ends_turn)
+            # An approved call is in no round, and its commit may hold another thread's reply.
+            filed = turn if turn.calls[0].approval else _file(state, turn)
+            state.turn = filed.but(calls=calls, over=turn.over or event.ends_turn)
             state.crashes = 0
             _note_result(state, turn, event)
         case ev.TurnEnded():
@@ -212,7 +217,8 @@ def _apply_to_turn(state: State, turn: Turn, event: ev.ThreadEvent) -> None:
                 loose = thread.loose_turns + 1
                 _change(state, thread.id, streak=0, loose_turns=loose, idle_turns=idle)
             elif thread and event.outcome != "gave_way":
-                _change(state, thread.id, streak=0, loose_turns=0, idle_turns=0)
+                failures = {} if event.outcome == "failed" else thread.failures
+                _change(state, thread.id, streak=0, loose_turns=0, idle_turns=0, failures=failures)
 
 
 def _note_result(state: State, turn: Turn, event: ev.CallFinished) -> None:
@@ -246,12 +252,22 @@ def _reply(state: State, turn: Turn, event: ev.Replied) -> None:
     state.turn = turn.but(
         rounds=turn.rounds + 1,
         opened=state.seq if event.opening else turn.opened,
-        calls=tuple(OpenCall(call=call) for call in reply.calls),
+        calls=tuple(OpenCall(call=call) for call in _in_order(reply.calls, thread.id)),
         said=reply.text,
         used_tools=turn.used_tools or bool(reply.calls),
         answers_operator=turn.answers_operator or any(u.operator for u in shown),
     )
     state.crashes = 0
+
+
+def _in_order(calls: tuple[Call, ...], thread: str) -> list[Call]:
+    """The turn's item closes last, or other calls would lose its directory, rules and limits."""
+
+    def closes(call: Call) -> bool:
+        return call.name == "CompleteWorkItem"
+
+    before_any_item = list(takewhile(closes, calls)) if thread == GENERAL else []
+    return before_any_item + sorted(calls[len(before_any_item) :], key=closes)
 
 
 def _spend(state: State, spent: ev.Spent) -> None:

@@ -84,6 +84,13 @@ class Rebind(Record):
     bounds: tuple[Bound, ...]
 
 
+class Leave(Record):
+    """An agent is not, or no longer, its maker's. The maker binds those that it made instead."""
+
+    kind: Literal["leave"] = "leave"
+    made: tuple[str, ...] = ()
+
+
 class OverBudget(Record):
     kind: Literal["over_budget"] = "over_budget"
     over: Over
@@ -272,6 +279,7 @@ Body = (
     | Spawn
     | CallOff
     | Rebind
+    | Leave
     | OverBudget
     | SetPolicy
     | Decide

@@ -162,7 +162,8 @@ def _fault(error: Any) -> str:
     place = re.sub(r"^\.|\.\[key\]", "", "".join(steps))
     if error["type"] != "extra_forbidden":
         return f"{place}: {error['msg'].removeprefix('Value error, ')}"
-    table: type[Record] = {"rules": Rule, "budget": Budget}.get(error["loc"][0], Policy)
+    tables: dict[str, type[Record]] = {"rules": Rule, "budget": Budget}
+    table = tables.get(error["loc"][0], Policy)
     near = difflib.get_close_matches(error["loc"][-1].lower(), table.model_fields, n=1)
     known = (
         f"did you mean {near[0]}" if near else f"the keys here are {', '.join(table.model_fields)}"

@@ -207,6 +207,12 @@ class State(BaseModel):
     def exists(self) -> bool:
         return self.agent is not None and self.agent.status != "deleted"
 
+    @property
+    def is_over(self) -> bool:
+        """A private child is over once it has reported, though its commands may run on."""
+        parent = self.agent.parent if self.agent else None
+        return not self.exists or (parent is not None and parent.work_item_id not in self.items)
+
     def covers(self, lane: Lane, seq: int) -> bool:
         return seq <= self.cursors.get(lane, 0)
 

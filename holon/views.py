@@ -155,6 +155,8 @@ def _changes(state: State, commit: ev.Commit) -> Iterator[tuple[str, Shown]]:
             case ev.AskChanged(ask=ask):
                 threads.add(event.thread)
                 yield ask.id, ask
+            case ev.TurnFocused():
+                threads |= {event.thread, event.left}
             case ev.CallStarted() | ev.CallFinished() | ev.MessageAdmitted():
                 pass
             case ev.ThreadEvent():

@@ -76,6 +76,8 @@ class Task(Record):
     id: str
     agent_id: str
     work_item_id: str | None = None
+    turn_id: str | None = None
+    """The turn whose call started it."""
     kind: Literal["command", "child", "clone", "call"] = "command"
     child: str | None = None
     """The private agent that does it."""

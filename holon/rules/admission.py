@@ -28,6 +28,8 @@ from holon.step import Step
 from holon.tools.tool import Done
 from holon.work import GENERAL
 
+_AMONG_AGENTS = (inputs.Spawn, inputs.CallOff, inputs.Rebind, inputs.Leave, inputs.OverBudget)
+
 
 def admit(step: Step, lane: Lane, seq: int, given: inputs.Input) -> None:
     step.state.cursors[lane] = seq
@@ -60,9 +62,7 @@ def _take(step: Step, lane: Lane, given: inputs.Input) -> None:
     match body:
         case inputs.Say():
             _say(step, given, body)
-        case inputs.Spawn() | inputs.CallOff() | inputs.Rebind() | inputs.OverBudget() if (
-            given.origin.kind != "agent"
-        ):
+        case _ if isinstance(body, _AMONG_AGENTS) and given.origin.kind != "agent":
             raise HolonError("forbidden", f"Only an agent sends a {body.kind}.")
         case inputs.Spawn():
             lifecycle.spawn(step, given, body)
@@ -70,8 +70,10 @@ def _take(step: Step, lane: Lane, given: inputs.Input) -> None:
             lifecycle.call_off(step, given)
         case inputs.Rebind():
             bounds.rebind(step, given.origin.name, body)
-        case inputs.OverBudget(over=over):
-            budgets.report(step, over)
+        case inputs.Leave():
+            bounds.inherit(step, given.origin.name, body)
+        case inputs.OverBudget():
+            budgets.hear(step, given.origin.name, body)
         case inputs.Signal():
             following.signal(step, given, body)
         case inputs.Assign():
@@ -98,11 +100,10 @@ def _take(step: Step, lane: Lane, given: inputs.Input) -> None:
 def _say(step: Step, given: inputs.Input, say: inputs.Say) -> None:
     """What was meant for an item or ask that has closed since goes to the general conversation."""
     state, by_operator = step.state, given.origin.kind == "operator"
-    if not state.exists:
+    if state.is_over:
         raise HolonError("not_found", f"There is no agent {state.agent_id}.")
     thread = say.work_item_id or (addressee(state) if by_operator and not say.ask_id else GENERAL)
-    parent = step.agent.parent
-    if parent and thread == GENERAL and parent.work_item_id in state.items:
+    if (parent := step.agent.parent) and thread == GENERAL:
         thread = parent.work_item_id
     if answered := state.asks.get(say.ask_id or "") if by_operator else None:
         thread = answered.thread

@@ -19,21 +19,44 @@ def set_policy(step: Step, policy: Policy) -> None:
     pass_down(step)
 
 
-def amend(step: Step, how: Callable[[Policy], Policy]) -> None:
+def amend(step: Step, how: Callable[[Policy], Policy], only: str | None = None) -> None:
     """For this agent and those below it: its makers keep their own policies as they are."""
-    agent = step.agent
-    bounds = tuple(b.but(policy=how(b.policy)) if b.policy else b for b in agent.bounds)
-    own = agent.own_policy
-    step.emit(AgentChanged(agent=agent.but(policy=how(own) if own else None, bounds=bounds)))
+    *bounds, own = (
+        b.but(policy=how(b.policy)) if b.policy and only in (None, b.agent_id) else b
+        for b in step.agent.chain()
+    )
+    step.emit(AgentChanged(agent=step.agent.but(policy=own.policy, bounds=tuple(bounds))))
     pass_down(step)
 
 
 def rebind(step: Step, sender: str, order: inputs.Rebind) -> None:
-    if step.state.exists and step.agent.makers[-1:] == (sender,):
+    """The makers below the sender have gone, and bind as they last did."""
+    if step.state.exists and sender in step.agent.makers:
         pays = {bound.agent_id: bound.work_item_id for bound in step.agent.bounds}
         bounds = tuple(b.but(work_item_id=pays.get(b.agent_id)) for b in order.bounds)
-        step.emit(AgentChanged(agent=step.agent.but(bounds=bounds)))
+        gone = step.agent.bounds[step.agent.makers.index(sender) + 1 :]
+        step.emit(AgentChanged(agent=step.agent.but(bounds=bounds + gone)))
         pass_down(step)
+
+
+def leave(step: Step) -> None:
+    """Changes from above must still reach the agents that this one made."""
+    agent = step.agent
+    if agent.makers and (agent.made or not agent.parent):
+        peers.post(step, agent.makers[-1], inputs.Leave(made=agent.made or ()))
+        step.emit(AgentChanged(agent=agent.but(made=())))
+
+
+def inherit(step: Step, sender: str, order: inputs.Leave) -> None:
+    agent = step.state.agent
+    if not step.state.is_over:
+        made = dict.fromkeys((*(step.agent.made or ()), *order.made))
+        made.pop(sender, None)
+        step.emit(AgentChanged(agent=step.agent.but(made=tuple(made))))
+        for agent_id in order.made:
+            peers.post(step, agent_id, inputs.Rebind(bounds=step.agent.chain()))
+    elif agent and agent.makers and order.made:
+        peers.post(step, agent.makers[-1], order)
 
 
 def pass_down(step: Step) -> None:

@@ -16,12 +16,14 @@ MAX_RAISES = 200
 
 def stop(step: Step, reached: inputs.OverBudget) -> None:
     thread, over = step.turn.thread, reached.over
+    if over.is_daily and over.scope < step.today:
+        return  # Midnight came between the check and this step.
     turns.halt(step)
     wait = Wait(
         wake="operator_input",
         reason=over.text,
         since=step.now,
-        recheck_at=step.midnight if over.is_daily else None,
+        recheck_at=step.midnight,
         held=True,
         over_budget=True,
     )
@@ -30,6 +32,14 @@ def stop(step: Step, reached: inputs.OverBudget) -> None:
         report(step, over)
     else:
         peers.post(step, reached.tell, reached)
+
+
+def hear(step: Step, sender: str, reached: inputs.OverBudget) -> None:
+    """An owner that has gone leaves the entry to the agent that waits."""
+    if step.state.exists:
+        report(step, reached.over)
+    elif reached.tell == step.state.agent_id:
+        peers.post(step, sender, reached)
 
 
 def report(step: Step, over: Over) -> None:
@@ -59,7 +69,7 @@ def lift(step: Step, entry: Ask, by: str, to: float | None = None, *, always: bo
     step.emit(AgentChanged(agent=step.agent.but(raised=raised)))
     if always:
         change = {over.limit: to if over.limit.startswith("usd") else int(to)}
-        bounds.amend(step, lambda policy: policy.but(budget=policy.budget.but(**change)))
+        bounds.amend(step, lambda p: p.but(budget=p.budget.but(**change)), only=over.owner)
     else:
         bounds.pass_down(step)
 

@@ -83,6 +83,7 @@ def obey(step: Step, given: inputs.Input) -> str:
             return command.ask_id
         case inputs.DismissAsk(ask_id=ask_id):
             dismiss(step, ask_id, given.origin.name or "operator")
+            turns.release_general(step)
     return agent.id
 
 

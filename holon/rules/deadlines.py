@@ -60,7 +60,7 @@ def ring(step: Step, at: datetime, events_seq: int) -> None:
 
 def _look_at(step: Step, thread: str, wait: Wait, now: datetime, events_seq: int) -> None:
     if wait.recheck_at and wait.recheck_at <= now and wait.over_budget:
-        wake(step, thread, "a new day's budget began")
+        wake(step, thread, "a new day began")
     elif wait.recheck_at and wait.recheck_at <= now:
         step.emit(Waiting(thread=thread, wait=wait.but(recheck_at=None)))
         text = f"It is time to look again. You were waiting for: {wait.reason}"
@@ -95,7 +95,7 @@ def _fire(step: Step, timer: Timer, events_seq: int) -> None:
 
 
 def _has_unread_fire(thread: Thread, timer: Timer) -> bool:
-    return any(unread.id.startswith(_fire_prefix(timer)) for unread in thread.unread)
+    return any(u.wakes and u.id.startswith(_fire_prefix(timer)) for u in thread.unread)
 
 
 def _fire_prefix(timer: Timer) -> str:

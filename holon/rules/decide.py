@@ -91,7 +91,11 @@ def decide(
             admission.refuse(step, arrival.lane, arrival.seq, arrival.content)
     for want, result in (results or {}).items():
         if want in turns.wanted(step.state):
-            _take(step, want, result)
+            try:
+                with step.all_or_nothing():
+                    _take(step, want, result)
+            except Exception as error:  # Or the model would be called, and paid, again and again.
+                turns.fail(step, f"The turn failed inside Holon: {error!r}.")
     turns.advance(step)
     workspaces.tidy(step)
     lifecycle.retire_if_done(step)

@@ -15,7 +15,7 @@ from holon.rules.operator_inbox import (
 from holon.state import Ready, State, Thread, Unread
 from holon.step import Step
 from holon.text import headline
-from holon.work import GENERAL, Wait
+from holon.work import GENERAL, Task, Timer, Wait, item_id
 
 BURST_PAUSE = timedelta(seconds=1.5)
 
@@ -96,12 +96,31 @@ def _end_of_burst(step: Step, thread: Thread) -> datetime | None:
 
 def wake_for_unread(step: Step, thread: str) -> None:
     """Wake a thread for what came while it had the turn."""
+    if step.state.threads[thread].approved:
+        wake(step, thread, "a call was approved", "next")
     if waking := [u for u in step.state.threads[thread].unread if u.wakes]:
         if any(u.operator for u in waking):
             close_asks(step, thread, QUESTION)
         priority = min((u.priority for u in waking), key=rank)
         by_event = all(u.origin == "event" for u in waking)
         wake(step, thread, "input that came during its last turn", priority, by_event=by_event)
+
+
+def end_empty_waits(step: Step) -> None:
+    """Wake what waits for a task or a timer when none is left that could wake it."""
+    for thread in list(step.state.threads.values()):
+        wait = thread.wait
+        if wait is None or wait.wake not in ("task_result", "timer"):
+            continue
+        is_sleep = wait.wake == "timer" and wait.recheck_at and not wait.resource
+        live = step.state.timers if wait.wake == "timer" else step.state.tasks
+        if not (is_sleep or any(_is_awaited(one, thread.id, wait) for one in live.values())):
+            text = f"{wait.resource or 'What you waited for'} has ended or was cancelled."
+            tell(step, thread.id, text, wakes=True)
+
+
+def _is_awaited(one: Task | Timer, thread: str, wait: Wait) -> bool:
+    return one.id == wait.resource if wait.resource else one.work_item_id == item_id(thread)
 
 
 def hand_to_operator(

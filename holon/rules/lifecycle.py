@@ -8,7 +8,7 @@ from holon.guidance import RetireHome
 from holon.jobs import Outcome
 from holon.messages import Message
 from holon.records import HolonError
-from holon.rules import parking, peers, tasks, timers, turns, work_items, workspaces
+from holon.rules import bounds, parking, peers, tasks, timers, turns, work_items, workspaces
 from holon.rules.delivery import deliver, tell
 from holon.rules.operator_inbox import close_asks
 from holon.state import Thread
@@ -27,9 +27,14 @@ def create(step: Step, agent: Agent) -> None:
 def spawn(step: Step, given: inputs.Input, order: inputs.Spawn) -> None:
     """The maker learns of a refusal as the outcome of its job, and of a child's end likewise."""
     maker, agent = given.origin.name, order.agent
+    old = step.state.agent
     try:
+        if old and old.temporary:
+            raise HolonError("conflict", f"{agent.id} names an agent whose records are kept.")
         create(step, agent)
     except HolonError as error:
+        if not (old and step.state.exists and maker in old.makers):
+            peers.post(step, maker, inputs.Leave())
         peers.post(step, maker, _outcome(order, Outcome(ok=False, text=str(error))))
         return
     thread = GENERAL
@@ -72,27 +77,33 @@ def retire_if_done(step: Step) -> None:
     state, general = step.state, step.state.threads[GENERAL]
     if not (state.exists and step.agent.temporary):
         return
+    if state.is_over and (state.items or state.timers or state.turn or general.wait):
+        _wind_up(step, "Its agent has reported to its parent.", keep_commands=True)
+        general = state.threads[GENERAL]
     busy = state.turn or state.items or state.tasks or state.timers or state.asks
     worked = general.history or general.summary or general.unread or state.closed
     if worked and not (busy or general.ready or general.wait or workspaces.is_tidying(state)):
         _retire(step)
 
 
-def _wind_up(step: Step, why: str) -> None:
+def _wind_up(step: Step, why: str, *, keep_commands: bool = False) -> None:
     turns.interrupt(step, why)
     parking.unpark(step)
     for item in list(step.state.items.values()):
         work_items.close(step, item, "cancelled", why)
     for task in list(step.state.tasks.values()):
-        if task.status != "cancelling":
+        if task.status != "cancelling" and (task.child or not keep_commands):
             tasks.stop(step, task.id, quiet=True)
     for timer_id in list(step.state.timers):
         timers.cancel(step, timer_id)
     close_asks(step, GENERAL)
+    if step.agent.made:
+        bounds.pass_down(step)  # Those that wait behind one of these entries make their own.
     turns.rest(step)
 
 
 def _retire(step: Step) -> None:
+    bounds.leave(step)
     step.send_job(RetireHome(born=step.agent.created_at), answered=False)
     step.emit(AgentChanged(agent=step.agent.but(status="deleted")))
 

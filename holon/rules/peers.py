@@ -7,7 +7,7 @@ from holon.messages import Origin, Priority
 from holon.rules.operator_inbox import ask
 from holon.step import Step
 from holon.text import clip
-from holon.work import GENERAL, WorkItem, item_id
+from holon.work import WorkItem, item_id
 
 MAX_HOPS = 16
 """Messages in a row that agents may cause one another with no word from outside."""
@@ -21,14 +21,14 @@ def post(step: Step, agent_id: str, body: inputs.Body) -> None:
 
 def say(step: Step, agent_id: str, text: str, priority: Priority = "normal") -> str | None:
     """An answer goes to the work that last wrote. Returns why the message was not sent."""
-    thread = step.state.threads.get(step.turn.thread) or step.state.threads[GENERAL]
+    thread = step.state.threads[step.turn.thread]
     if thread.hops >= MAX_HOPS:
         why = f"agents have passed {MAX_HOPS} messages in a row with no word from outside"
         ask(step, thread.id, "ping_pong", f"Messages are held back: {why}. Answer this to go on.")
         return f"Not sent: {why}. The operator has been told. Finish without it, or wait for them."
     message = inputs.Say(
         text=text,
-        work_item_id=thread.peers.get(agent_id),
+        work_item_id=None if agent_id == step.agent.id else thread.peers.get(agent_id),
         priority=priority,
         hops=thread.hops + 1,
         reply_to=item_id(thread.id),

@@ -26,6 +26,7 @@ def start(step: Step, thread: str, command: RunCommand, summary: str = "") -> Ta
         id=step.new_id("task"),
         agent_id=step.agent.id,
         work_item_id=item_id(thread),
+        turn_id=None if summary else step.turn.id,
         summary=headline(summary or command.cmd),
         cmd=clip(command.cmd, 2000),
         workdir=command.workdir or root,

@@ -8,7 +8,6 @@ from cronsim import CronSim, CronSimError
 from holon.events import TimerChanged
 from holon.inputs import Schedule
 from holon.records import HolonError
-from holon.rules.delivery import tell
 from holon.step import Step
 from holon.work import Timer, item_id
 
@@ -46,9 +45,6 @@ def cancel(step: Step, timer_id: str) -> None:
     if timer is None:
         raise HolonError("conflict", f"{timer_id} is not an active timer.")
     step.emit(TimerChanged(timer=timer.but(status="cancelled", next_fire_at=None)))
-    for thread in list(step.state.threads.values()):
-        if thread.wait and thread.wait.resource == timer_id:
-            tell(step, thread.id, f"{timer_id}, which you waited for, was cancelled.", wakes=True)
 
 
 def first_fire(schedule: Schedule, now: datetime) -> datetime:

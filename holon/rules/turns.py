@@ -14,7 +14,14 @@ from holon.exchange import Failure, Reply
 from holon.jobs import Outcome
 from holon.lookups import AnyLookup
 from holon.rules import calls, deadlines, parking, spending
-from holon.rules.delivery import hand_to_operator, rank, tell, wake, wake_for_unread
+from holon.rules.delivery import (
+    end_empty_waits,
+    hand_to_operator,
+    rank,
+    tell,
+    wake,
+    wake_for_unread,
+)
 from holon.rules.operator_inbox import OUT_OF_TURNS, STUCK, post_brief
 from holon.state import State, Thread
 from holon.step import Step
@@ -119,9 +126,14 @@ def fail(step: Step, text: str) -> None:
 
 def interrupt(step: Step, why: str) -> None:
     """End the turn now, losing nothing: its thread goes on later."""
-    if step.state.turn:
+    if (turn := step.state.turn) is None:
+        return
+    first = turn.calls[0] if turn.calls else None
+    if first and first.approval and first.ask_id and not first.job_id:
+        step.emit(ev.CallApproved(thread=turn.thread, ask_id=first.ask_id, approval=first.approval))
+    else:
         calls.cut_off(step, why, stop_commands=False)
-        _end(step, _outcome_if_over(step) or "gave_way")
+    _end(step, _outcome_if_over(step) or "gave_way")
 
 
 def abort(step: Step) -> None:
@@ -148,7 +160,19 @@ def rest(step: Step) -> None:
     step.emit(ev.MessagesQuieted(thread=GENERAL, message_ids=unread, rests=True))
 
 
+def release_general(step: Step) -> None:
+    """Its failure was dismissed: it drops what it was asked, and hears other input again."""
+    general = step.state.threads[GENERAL]
+    told = any(step.state.open_ask(GENERAL, topic) for topic in (STUCK, OUT_OF_TURNS))
+    if general.wait and general.wait.held and not (told or general.wait.over_budget):
+        asked = tuple(u.id for u in general.unread if u.operator)
+        step.emit(ev.MessagesQuieted(thread=GENERAL, message_ids=asked, rests=True))
+        step.emit(ev.Rested(thread=GENERAL))
+        wake_for_unread(step, GENERAL)
+
+
 def _start_turn(step: Step) -> bool:
+    end_empty_waits(step)
     ready = [thread for thread in step.state.threads.values() if thread.is_due]
     if thread := min(ready, key=_urgency, default=None):
         assert thread.ready is not None
@@ -215,9 +239,7 @@ def _end(step: Step, outcome: ev.TurnOutcome) -> None:
         step.emit(ev.Rested(thread=GENERAL))
     if turn.thread not in step.state.threads or outcome in ("aborted", "failed"):
         return
-    if step.state.threads[turn.thread].approved:
-        wake(step, turn.thread, "a call was approved", "next")
-    elif outcome == "gave_way":
+    if outcome == "gave_way":
         # To the back of the queue whatever its priority was, or nothing would ever get a turn.
         wake(step, turn.thread, "it gave way to other work")
     elif outcome == "replied" and turn.thread != GENERAL:

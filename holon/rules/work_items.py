@@ -8,7 +8,7 @@ from holon.guidance import MirrorPlan
 from holon.inputs import WorkFields
 from holon.jobs import StopCommand
 from holon.records import HolonError
-from holon.rules import peers, tasks, timers
+from holon.rules import bounds, peers, tasks, timers
 from holon.rules.operator_inbox import close_asks, post_brief
 from holon.state import State, Thread
 from holon.step import Step
@@ -80,6 +80,7 @@ def close(
     for timer in [t for t in step.state.timers.values() if t.work_item_id == item.id]:
         timers.cancel(step, timer.id)
     step.effects += [DropRoute(follow_id=f.id, resource=f.resource) for f in thread.follows]
+    held_others = any(ask.over and ask.thread == item.id for ask in step.state.asks.values())
     close_asks(step, item.id)
     report = Report(
         text=text,
@@ -98,6 +99,9 @@ def close(
         updated_at=step.now,
     )
     step.emit(WorkClosed(thread=item.id, item=closed))
+    if held_others:
+        bounds.pass_down(step)  # Children that outlive it need another entry for its budget.
     if delegated:
+        bounds.leave(step)
         peers.report_to_parent(step, closed)
     return report

@@ -157,8 +157,10 @@ def on_job_done(step: Step, job_id: str, outcome: Outcome) -> None:
     elif outcome.data.get("op") == "added_worktree":
         thread = Added.model_validate(outcome.data).thread
         # Its call was cut off. Unrecorded, it would never be tidied.
-        if thread and outcome.directory not in trees:
-            record(step, outcome, item_id(thread))
+        if outcome.directory not in trees:
+            workspace = record(step, outcome, item_id(thread) if thread else None)
+            if thread is None:  # It was for an agent that was never made.
+                drop(step, workspace.path)
 
 
 def _inside(path: str | None, top: str) -> bool:

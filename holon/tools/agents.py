@@ -19,7 +19,7 @@ from holon.settings import ModelName
 from holon.step import Step
 from holon.text import headline
 from holon.tools.tool import Answer, Done, Sent, Tool, ask_host, turn_root
-from holon.work import GENERAL, Task, item_id
+from holon.work import Task, item_id
 from holon.worktrees import AddWorktree
 
 MAX_DEPTH = 3
@@ -50,7 +50,9 @@ class SpawnAgent(AgentTool):
             hint = "Wait for one to finish."
             raise HolonError("busy", f"At most {MAX_CHILDREN} children run at once.", hint)
         if self.preset == "public_named":
-            valid_name(self.agent_id or "", "agent_id, which public_named needs")
+            name = valid_name(self.agent_id or "", "agent_id, which public_named needs")
+            if name in (*step.agent.makers, step.agent.id):
+                raise HolonError("conflict", f"{name} is you, or one of your makers.")
             if len(step.agent.made or ()) >= MAX_NAMED:
                 raise HolonError("too_large", f"You have made {MAX_NAMED} named agents.")
         if self.template:
@@ -78,11 +80,13 @@ class SpawnAgent(AgentTool):
 
     def _spawn(self, step: Step, policy: Policy | None, worktree: Outcome | None) -> Answer:
         maker, job_id = step.agent, step.new_id("task")
-        thread = step.state.threads.get(step.turn.thread) or step.state.threads[GENERAL]
+        thread = step.state.threads[step.turn.thread]
         # A named agent outlives this item, so its worktree is not tidied with it.
         owner = item_id(thread.id) if self.preset == "private_child" else None
         tree = workspaces.record(step, worktree, owner) if worktree else None
         root = tree.path if tree else turn_root(step)
+        if tree and self.preset == "public_named":
+            workspaces.keep(step, tree.path, f"{self.agent_id} works there.")
         agent = Agent(
             id=(self.agent_id or "").lower(),
             host=maker.host,
@@ -122,6 +126,7 @@ class SpawnAgent(AgentTool):
             id=job_id,
             agent_id=maker.id,
             work_item_id=item_id(thread.id),
+            turn_id=step.turn.id,
             kind="child",
             child=agent.id,
             status="running",

@@ -7,7 +7,6 @@ from holon.records import HolonError
 from holon.rules import timers
 from holon.step import Step
 from holon.tools.tool import Answer, Done, Tool
-from holon.work import GENERAL
 
 MAX_TIMERS = 200
 
@@ -35,10 +34,8 @@ class CreateTimer(TimerTool):
             cron=self.cron or None,
             timezone=self.timezone or None,
         )
-        thread = step.turn.thread if step.turn.thread in step.state.threads else GENERAL
-        timer = timers.create(
-            step, thread, self.summary, schedule, hops=step.state.threads[thread].hops
-        )
+        thread = step.state.threads[step.turn.thread]
+        timer = timers.create(step, thread.id, self.summary, schedule, hops=thread.hops)
         return Done(f"{timer.id} first fires at {timer.next_fire_at:%FT%TZ}.")
 
 

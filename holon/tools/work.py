@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from holon.events import MessagesPassed, TodosPointedOut, TurnFocused
+from holon.events import MessagesPassed, TaskChanged, TodosPointedOut, TurnFocused
 from holon.inputs import Line, Plan, Todos, WorkFields
 from holon.lookups import RecallWork
 from holon.records import HolonError
@@ -15,6 +15,9 @@ from holon.state import Instruction, Thread
 from holon.step import Step
 from holon.tools.tool import Answer, Done, Tool, turn_root
 from holon.work import GENERAL, PlanStatus, WorkItem
+
+_HEARD = ("operator", "agent")
+"""Whose messages an item reads before it closes."""
 
 
 class WorkTool(Tool):
@@ -31,8 +34,7 @@ def target(step: Step, work_item_id: str | None) -> WorkItem:
 def open_from_turn(step: Step, fields: WorkFields) -> WorkItem:
     """Open an item that inherits what the turn was asked, and the turn if it has no item."""
     turn = step.turn
-    focus = step.state.threads.get(turn.thread)
-    source = focus or step.state.threads.get(turn.home) or Thread(id=turn.thread)
+    source = step.state.threads[turn.thread]
     start = Thread(
         id=step.new_id("work"),
         began=source.began,
@@ -42,7 +44,7 @@ def open_from_turn(step: Step, fields: WorkFields) -> WorkItem:
         outside=source.outside,
         instructions=_already_read(source),
     )
-    takes_turn = focus is None or focus.id == GENERAL or focus.wait is not None
+    takes_turn = source.id == GENERAL or source.wait is not None
     if turn.thread == GENERAL:
         inherited = ("task_ids", "changed_files", "rounds")
         start = start.but(**{name: getattr(source, name) for name in inherited})
@@ -50,9 +52,11 @@ def open_from_turn(step: Step, fields: WorkFields) -> WorkItem:
     if not takes_turn:
         wake(step, item.id, "it was opened")
         return item
-    step.emit(TurnFocused(thread=item.id))
-    if focus:
-        wake_for_unread(step, focus.id)
+    step.emit(TurnFocused(thread=item.id, left=source.id))
+    for task in list(step.state.tasks.values()):
+        if (task.turn_id, task.work_item_id) == (turn.id, None):
+            step.emit(TaskChanged(task=task.but(work_item_id=item.id)))
+    wake_for_unread(step, source.id)
     return item
 
 
@@ -84,6 +88,9 @@ class UpdateWorkItem(WorkTool, WorkFields):
 
     def run(self, step: Step) -> Answer:
         item = work_items.change(step, target(step, self.work_item_id), **work_items.given(self))
+        threads = step.state.threads
+        if threads[step.turn.thread].outside and not threads[item.id].outside:
+            tell(step, item.id, "Work that read outside content changed this item.", outside=True)
         return Done(f"{item.id} is at revision {item.revision}.")
 
 
@@ -148,9 +155,11 @@ class CompleteWorkItem(WorkTool):
         text = (self.report or "").strip() or step.turn.said.strip()
         if not text:
             raise HolonError("invalid", "Give a report: what changed, and what you checked.")
-        if any(unread.operator for unread in thread.unread):
-            hint = "Take it into account first."
-            raise HolonError("conflict", f"{item.id} has an unread operator message.", hint)
+        hint = "Take it into account first."
+        if sender := next((u.origin for u in thread.unread if u.origin in _HEARD), None):
+            raise HolonError("conflict", f"{item.id} has an unread {sender} message.", hint)
+        if thread.approved:
+            raise HolonError("conflict", f"{item.id} has an approved call yet to run.", hint)
         todos = [todo.text for todo in item.todo_list if todo.state != "completed"]
         if todos and not thread.todos_pointed_out:
             step.emit(TodosPointedOut(thread=item.id))

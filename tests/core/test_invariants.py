@@ -4,27 +4,31 @@ import random
 
 import pytest
 
-from holon import conversation, inputs
+from holon import conversation, inputs, summaries
 from holon import events as ev
+from holon.budgets import Over
 from holon.effects import AddRoute
 from holon.envelopes import defuse, envelope
 from holon.exchange import Failure
 from holon.fold import fold
 from holon.jobs import Outcome, Output, RunCommand
-from holon.messages import Origin
+from holon.messages import RUNTIME, Origin
 from holon.policy import Policy, Rule
 from holon.rules import turns
 from holon.rules.deadlines import deadlines
-from holon.rules.decide import HostAway
-from holon.state import State
+from holon.rules.decide import HostAway, Overflow, Summed
+from holon.state import Ceiling, State
 from holon.views import changed_records, work_view
+from holon.window import Window
+from holon.worktrees import Added
 from holon_bus.codec import pack, unpack
-from support.desk import Desk, call
+from support.desk import Office, call
 
 ASKS_FOR_PUSH = Policy(rules=(Rule(match="push", action="ask", expires_after_seconds=20),))
 
 
-def any_call(rng, item, task):
+def any_call(rng, item, task, timer):
+    peer = rng.choice(["main", "ann", "bob"])
     wait = {"reason": "why", "work_item_id": rng.choice([None, None, item])}
     return rng.choice(
         [
@@ -43,6 +47,14 @@ def any_call(rng, item, task):
             call("AttachWorkspace", path="/w"),
             call("DetachWorkspace"),
             call("SpawnAgent", initial_message="part"),
+            call("SpawnAgent", initial_message="part", workspace_mode="worktree"),
+            call("SpawnAgent", initial_message="hi", preset="public_named", agent_id=peer),
+            call("SendMessage", agent_id=peer, text="hi"),
+            call("TaskInput", task_id=task, input="hi"),
+            call("CreateWorktree", branch="b"),
+            call("WaitFor", wake="timer", **wait),
+            call("CancelTimer", timer_id=timer),
+            call("CreateTimer", summary="push", every_ms=9000),
             call("Enqueue", text="later"),
             call("CreateTimer", summary="t", after_ms=4000),
             call("ExecCommand", cmd="push"),
@@ -65,6 +77,8 @@ def any_input(rng, item, task, ask):
             inputs.CloseWork(work_item_id=item, state="cancelled"),
             inputs.StartTask(summary="s", command=RunCommand(cmd="x"), work_item_id=item),
             inputs.StopTask(task_id=task),
+            inputs.Control(action=rng.choice(["delete", "start", "start"])),
+            inputs.SetPolicy(policy=ASKS_FOR_PUSH.but(network=rng.random() < 0.5)),
             inputs.DismissAsk(ask_id=ask),
             inputs.Decide(ask_id=ask, approve=rng.random() < 0.7),
             inputs.Decide(ask_id=ask, approve=True),
@@ -77,29 +91,73 @@ def any_input(rng, item, task, ask):
     )
 
 
+def past_of(desk, thread):
+    """Its rounds, which must be fit to send: its own, with a result for every call."""
+    past = conversation.rounds(thread.history, desk.commits)
+    talk = conversation.Conversation(desk.commits, Window(20_000, 0), "/home")
+    for round_ in past:
+        talk.round(round_)
+    return past, talk
+
+
+def instead_of_a_reply(desk, rng):
+    state, thread = desk.state, desk.state.remembering()
+    past, talk = past_of(desk, thread)
+    item = state.turn.thread if state.turn.thread in state.items else None
+    bound = rng.choice([b for b in state.agent.chain(item) if b.policy])
+    limit = "usd_per_work_item" if bound.work_item_id else "usd_per_day"
+    scope = bound.work_item_id or desk.now.date().isoformat()
+    over = Over(owner=bound.agent_id, limit=limit, scope=scope, value=1000)
+    over = over.but(value=max(1000, *(b.raised.get(over.key, 0) for b in state.agent.chain())))
+    summary = summaries.draft(thread.id, past, None, talk).with_notes("") if past else None
+    return rng.choice(
+        [
+            Failure(kind=rng.choice(["setup", "unavailable", "rejected"]), text="no"),
+            Overflow(Ceiling(model="m", refused=rng.randrange(100)), "too long"),
+            inputs.OverBudget(over=over, tell=over.owner),
+            *([Summed(summary, None)] if summary else []),
+        ]
+    )
+
+
+def outcome_of(job, rng):
+    if job.action.op != "add_worktree":
+        return Outcome(output=Output(), ok=rng.random() < 0.9)
+    added = Added(repository="/w", branch="b", thread=job.action.thread)
+    return Outcome(directory=f"/trees/{job.id}", data=added.model_dump())
+
+
 def act(desk, rng):
     state, roll = desk.state, rng.random()
-    item, task, ask = (rng.choice([*of, "none"]) for of in (state.items, state.tasks, state.asks))
+    item, task, ask, timer = (
+        rng.choice([*of, "none"]) for of in (state.items, state.tasks, state.asks, state.timers)
+    )
     wanted = turns.wanted(state)
-    open_jobs = [c.job_id for c in state.turn.calls if c.job_id] if state.turn else []
+    calls = state.turn.calls if state.turn else ()
     if roll < 0.5 and any(wanted.values()):
-        desk.bring(rng.choice([Outcome(directory="/w"), Outcome(), HostAway("away")]))
-    elif roll < 0.45 and wanted:
+        found = Outcome(directory="/w", data={"policies": [{}]})
+        desk.bring(rng.choice([found, Outcome(ok=False), HostAway("away")]))
+    elif roll < 0.4 and wanted:
         thought = desk.thought(
-            *(any_call(rng, item, task) for _ in range(rng.randrange(4))), text="x"
+            *(any_call(rng, item, task, timer) for _ in range(rng.randrange(4))), text="x"
         )
         if rng.random() < 0.3:
             desk.send(any_input(rng, item, task, ask))
         desk.step(results={next(iter(wanted)): thought})
     elif roll < 0.5 and wanted:
-        desk.bring(Failure(kind=rng.choice(["setup", "unavailable", "rejected"]), text="no"))
+        desk.bring(instead_of_a_reply(desk, rng))
     elif roll < 0.55 and wanted:
         desk.step(holder_died=True)
-    elif roll < 0.65 and open_jobs:
-        desk.job_done(open_jobs[0], Outcome(output=Output()))
-    elif roll < 0.7:
+    elif roll < 0.65 and (jobs := desk.jobs):
+        awaited = (job for job in jobs if any(c.job_id == job.id for c in calls))
+        job = next(awaited, rng.choice(jobs[-5:]))
+        desk.job_done(job.id, outcome_of(job, rng))
+    elif roll < 0.7 and task in state.tasks and not state.tasks[task].child:
         desk.command_ends(task)
-    elif roll < 0.75 and (routes := desk.effects(AddRoute)):
+    elif roll < 0.72:
+        desk.world = desk.world.but(paused=rng.random() < 0.2)
+        desk.send(inputs.Recheck(), RUNTIME)
+    elif roll < 0.77 and (routes := desk.effects(AddRoute)):
         r = rng.choice(routes)
         signal = inputs.Signal(
             thread=r.thread, follow_id=r.follow_id, resource=r.resource, text="e"
@@ -120,10 +178,12 @@ def check_no_stall(state):
             assert running or thread.ready or thread.wait.held, thread
         assert not thread.approved or running or thread.ready or thread.wait.held, thread
         wait = thread.wait
-        if wait and not running and id != "general" and wait.wake == "operator_input":
-            assert any(ask.thread == id for ask in state.asks.values()), thread
-        if wait and not running and wait.wake == "task_result":
-            assert state.tasks, thread
+        if wait and not running and wait.wake == "operator_input" and not wait.over_budget:
+            asked = any(ask.thread == id for ask in state.asks.values())
+            assert asked or (id == "general" and not wait.held), thread
+        if wait and not state.turn and state.agent.status == "active":
+            assert wait.wake != "task_result" or state.tasks, thread
+            assert wait.wake != "timer" or state.timers or wait.recheck_at, thread
     if state.agent.status == "active" and any(t.is_due for t in state.threads.values()):
         assert state.turn
     if state.turn and not turns.wanted(state):
@@ -132,30 +192,56 @@ def check_no_stall(state):
         assert state.alarm <= earliest
 
 
+def check_kin(office):
+    """With no post under way."""
+    living = {name: desk.state for name, desk in office.items() if not desk.state.is_over}
+    limits = {ask.over.key for s in living.values() for ask in s.asks.values() if ask.over}
+    for state in living.values():
+        if state.agent.bounds:
+            assert state.agent.bounds[0].policy == living["main"].agent.policy
+        for task in state.tasks.values():
+            assert not task.child or task.child in living
+        if any(t.wait and t.wait.over_budget for t in state.threads.values()):
+            assert limits or state.alarm <= max(desk.now for desk in office.values())
+
+
+def check_journal(desk):
+    """What is stored gives the same state, and the same records, as each step had."""
+    replayed, records = State(agent_id=desk.state.agent_id), {}
+    commits = list(desk.commits.values())
+    seqs = [commit.prev for commit in commits[1:]] + [desk.state.seq]
+    for commit, seq in zip(commits, seqs, strict=True):
+        stored = ev.Commit.model_validate(unpack(pack(commit.model_dump())))
+        replayed = fold(replayed, stored, seq)
+        records |= changed_records(replayed, stored)
+        for item in replayed.items.values():
+            assert records[item.id] == work_view(replayed, item)
+        assert "inside Holon" not in stored.model_dump_json()
+    assert replayed == desk.state == State.model_validate(unpack(pack(desk.state.model_dump())))
+    approved = {event.approval.call.id for event in desk.events(ev.CallApproved)}
+    ran = [result.call_id for result in desk.results if result.call_id in approved]
+    assert len(ran) == len(set(ran))
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_the_guarantees_hold_in_any_order(seed):
-    rng, desk, records = random.Random(seed), Desk(policy=ASKS_FOR_PUSH), {}
-    replayed, done = State(agent_id="main"), 0
-    for _ in range(250):
-        act(desk, rng)
-        check_no_stall(desk.state)
-        commits = list(desk.commits.values())
-        seqs = [commit.prev for commit in commits[1:]] + [desk.state.seq]
-        for commit, seq in zip(commits[done:], seqs[done:], strict=True):
-            stored = ev.Commit.model_validate(unpack(pack(commit.model_dump())))
-            replayed = fold(replayed, stored, seq)
-            records |= changed_records(replayed, stored)
-        done = len(commits)
-        assert replayed == desk.state
-        for item in desk.state.items.values():
-            assert records[item.id] == work_view(desk.state, item)
-    assert State.model_validate(unpack(pack(desk.state.model_dump()))) == desk.state
-    assert not [r for r in desk.results if "inside Holon" in r.text]
-    assert not [e for e in desk.events(ev.InputRefused) if "inside Holon" in e.error]
-    desk.send(inputs.Control(action="stop"))
-    for thread in desk.state.threads.values():
-        past = conversation.rounds(thread.history, desk.commits)
-        assert all(len(r.results) == len(r.replied.reply.calls) for r in past)
+    rng, office = random.Random(seed), Office(policy=ASKS_FOR_PUSH)
+    for _ in range(300):
+        living = [desk for desk in office.values() if desk.state.exists]
+        act(rng.choice([office["main"], rng.choice(living)]), rng)
+        if rng.random() < 0.2:
+            office.settle()
+            check_kin(office)
+        else:
+            office.deliver(rng.choice(list(office)))
+        for desk in living:
+            if not desk.state.is_over:
+                check_no_stall(desk.state)
+    for desk in office.values():
+        desk.send(inputs.Control(action="stop"))
+        check_journal(desk)
+        for thread in desk.state.threads.values():
+            past_of(desk, thread)
 
 
 def test_outside_text_cannot_pass_for_the_operator():

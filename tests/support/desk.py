@@ -33,7 +33,7 @@ class Desk:
             self.send(inputs.CreateAgent(**options))
 
     def step(self, **happened):
-        seed = f"commit{next(self._numbers)}"
+        seed = f"{self.state.agent_id}{next(self._numbers)}"
         commit = decide(self.state, self.now, seed, self.world, **happened).commit(None)
         self.commits[commit.prev] = commit
         self.state = fold(self.state, commit, next(self._numbers))
@@ -128,3 +128,37 @@ class Desk:
         """The texts that the thread's next request would add."""
         texts = {e.message.id: e.message.text for e in self.events(ev.MessageAdmitted)}
         return [texts[unread.id] for unread in self.state.threads[thread].unread]
+
+
+class Office(dict):
+    """Desks by agent id, with the post between them. Each sender's post keeps its order."""
+
+    def __init__(self, **options):
+        super().__init__(main=Desk(**options))
+        self._delivered = {}
+
+    def deliver(self, sender):
+        """The sender's next input, if it has one under way."""
+        posted, done = self[sender].effects(effects.SendInputTo), self._delivered.get(sender, 0)
+        for effect in posted[done : done + 1]:
+            self._delivered[sender], given = done + 1, effect.input
+            if effect.agent_id not in self:
+                self[effect.agent_id] = Desk(effect.agent_id, created=False)
+            desk = self[effect.agent_id]
+            desk.now = max(desk.now, self[sender].now)
+            desk.send(given.body, given.origin, id=given.id)
+        return done < len(posted)
+
+    def settle(self):
+        for _ in range(1000):
+            if not any(self.deliver(sender) for sender in list(self)):
+                return
+        raise AssertionError("The agents write to each other for ever.")
+
+    def spawn(self, maker, name=None):
+        """The maker's turn makes a private child, or a named agent."""
+        named = {"preset": "public_named", "agent_id": name} if name else {}
+        maker.reply(call("SpawnAgent", initial_message="Do a part", **named))
+        made = maker.effects(effects.SendInputTo)[-1].agent_id
+        self.settle()
+        return self[made]

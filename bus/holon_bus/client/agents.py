@@ -198,7 +198,10 @@ class Agents:
         run: RunOptions | None = None,
     ) -> Queued:
         """Speak as the operator. With `run`, the message's id names the run for `Runs`."""
-        agent_id = await self._sender.agent_id(agent_id)
+        view = await self._sender.agent(agent_id)
+        agent_id = view.identity.agent_id
+        if view.identity.parent and not view.open_work_items:
+            raise HolonError("conflict", f"{agent_id} has reported to its parent, and is done.")
         if work_item_id:
             work_item_id = (await Work(self._sender).get_open(work_item_id, agent_id)).id
         if run and run.workspace:
