@@ -5,6 +5,8 @@ import base64
 import contextlib
 import json
 import logging
+import math
+import re
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ from nats.aio.client import Client as Nats
 from nats.aio.msg import Msg
 
 from holon.records import Code, HolonError
-from holon_bus import layout
+from holon_bus import access, layout
 from holon_bus.server.embedded import without_credentials
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,7 @@ TIMEOUT = 5.0
 OLDEST_SERVER = (2, 10, 27)
 _NO_MESSAGE, _WRONG_SEQUENCE, _STORE_REFUSED = 10037, (10071, 10164), 10077
 _SINGLE_READS = 8
+_PAGE = 2000
 
 
 class Unreachable(HolonError):
@@ -49,36 +52,93 @@ class Stored:
     subject: str
     seq: int
     data: bytes
+    headers: bytes = b""
+    time: str = ""
+    """Like the headers, known only of a message that was read by itself."""
+
+
+class _Nats(Nats):
+    async def request(self, subject: str, *args: Any, **options: Any) -> Msg:
+        task, pauses = asyncio.current_task(), iter((0.01, 0.04, 0.15, 0.3, 0.5))
+        assert task is not None
+        cancels = task.cancelling()
+        while True:
+            try:
+                return await super().request(subject, *args, **options)
+            except nats.errors.NoRespondersError:
+                # While the server reloads its configuration, JetStream's API is away.
+                if not (subject.startswith("$JS.API.") and (pause := next(pauses, 0))):
+                    raise
+            finally:
+                # Python 3.11's wait_for drops a cancellation that comes with the answer.
+                if task.cancelling() > cancels:
+                    raise asyncio.CancelledError
+            await asyncio.sleep(pause)
+
+    async def _process_err(self, err_msg: str) -> None:
+        # nats-py would close for good, though the password's file may hold a new one by now.
+        if re.search("authorization violation|authentication revoked", err_msg):
+            return await self._process_op_err(nats.errors.AuthorizationError())
+        return await super()._process_err(err_msg)
 
 
 class Connection:
     def __init__(self) -> None:
-        self.nats = Nats()
+        self.nats = _Nats()
         self.on_reconnect: set[Callable[[], object]] = set()
         self._last_error = ""
 
     async def open(self, url: str, *, patience: float | None = 10) -> None:
-        """Connect, and set up what is missing. Once open, it reconnects for ever."""
-        try:
-            async with asyncio.timeout(patience):
-                await self.nats.connect(
-                    url.split(","),
-                    max_reconnect_attempts=-1,
-                    reconnect_time_wait=0.25,  # type: ignore[arg-type]
-                    ping_interval=10,
-                    pending_size=64 * 2**20,
-                    error_cb=self._note_error,
-                    reconnected_cb=self._reconnected,
-                )
-        except (TimeoutError, nats.errors.Error, OSError, ValueError) as error:
-            cause = self._last_error or str(error) or "no answer"
-            text = f"Cannot connect to the bus at {without_credentials(url)}: {cause}."
-            raise HolonError("unavailable", text, "Check HOLON_BUS_URL and the server.") from None
+        """Connect, and set up what is missing."""
+        await self.dial(url, access.BUS, patience)
         try:
             await self._set_up()
         except BaseException:
             await self.close()
             raise
+
+    async def dial(self, url: str, login: str | None, patience: float | None, **more: Any) -> None:
+        """Connect, with the variables that start with `login`. Then it reconnects for ever.
+
+        A server that is away is waited for, but one that refuses is not.
+        """
+        servers = [server.strip() for server in url.split(",")]
+        credentials = access.login_options(login, url) if login else {}
+        options = (access.tls_options(url) if login else {}) | credentials | more
+        # Not at the first: a server that is reloading refuses whoever is just logging in.
+        refusals_left: float = len(servers) + 2
+
+        def failure(cause: str, hint: str) -> HolonError:
+            text = f"Cannot connect to the bus at {without_credentials(url)}: {cause}."
+            return HolonError("unavailable", text, hint)
+
+        async def on_error(error: Exception) -> None:
+            nonlocal refusals_left
+            refusal = access.refusal(error, login or access.BUS, bool(credentials) or "@" in url)
+            if refusal and (refusals_left := refusals_left - 1) == 0:
+                raise failure(*refusal)
+            if refusals_left > 0:
+                self._note_error(refusal[0] if refusal else str(error) or type(error).__name__)
+
+        try:
+            async with asyncio.timeout(patience):
+                await self.nats.connect(
+                    servers,
+                    max_reconnect_attempts=-1,
+                    reconnect_time_wait=0.25,  # type: ignore[arg-type]
+                    ping_interval=10,
+                    pending_size=64 * 2**20,
+                    error_cb=on_error,
+                    reconnected_cb=self._reconnected,
+                    **options,
+                )
+            refusals_left = math.inf
+        except BaseException as error:
+            await self.close()
+            if not isinstance(error, TimeoutError | nats.errors.Error | OSError | ValueError):
+                raise
+            cause = self._last_error or str(error) or "no answer"
+            raise failure(cause, "Check HOLON_BUS_URL and the server.") from None
 
     async def close(self) -> None:
         with contextlib.suppress(TimeoutError, nats.errors.Error, OSError):
@@ -131,10 +191,46 @@ class Connection:
     async def scan(self, stream: str, subject: str, after: int = 0) -> list[Stored]:
         """All that is stored after a sequence: a few by single reads, more in bulk."""
         found: list[Stored] = []
+        in_bulk_from = _SINGLE_READS
         while stored := await self.next(stream, subject, found[-1].seq if found else after):
             found.append(stored)
-            if len(found) == _SINGLE_READS:
-                found += await self._bulk(stream, subject, stored.seq)
+            if len(found) >= in_bulk_from:
+                found += await self.page(stream, subject, stored.seq)
+                in_bulk_from = len(found) + _SINGLE_READS
+        return found
+
+    async def page(self, stream: str, subject: str, after: int) -> list[Stored]:
+        """The next messages after a sequence, as many as one pull brings."""
+        name, inbox = uuid.uuid4().hex, self.nats.new_inbox()
+        config = {
+            "name": name,
+            "filter_subject": subject,
+            "deliver_policy": "by_start_sequence",
+            "opt_start_seq": after + 1,
+            "ack_policy": "none",
+            "mem_storage": True,
+            "num_replicas": 1,
+            "inactive_threshold": 10 * layout.NANOSECONDS,
+        }
+        await self.api(f"CONSUMER.CREATE.{stream}.{name}", stream_name=stream, config=config)
+        found: list[Stored] = []
+        ended = asyncio.Event()
+
+        async def arrived(message: Msg) -> None:
+            if message.reply:
+                found.append(
+                    Stored(message.subject, message.metadata.sequence.stream, message.data)
+                )
+            if not message.reply or len(found) == _PAGE:
+                ended.set()
+
+        async with self.listen(inbox, arrived):
+            pull = json.dumps({"batch": _PAGE, "max_bytes": 16 * 2**20, "no_wait": True}).encode()
+            await self.announce(f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{name}", pull, inbox)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(TIMEOUT):
+                    await ended.wait()
+        await self.announce(f"$JS.API.CONSUMER.DELETE.{stream}.{name}", b"", inbox)
         return found
 
     async def purge(self, stream: str, subject: str, below: int) -> None:
@@ -184,35 +280,8 @@ class Connection:
             if refusal.number == _NO_MESSAGE:
                 return None
             raise
-        return Stored(message["subject"], message["seq"], base64.b64decode(message.get("data", "")))
-
-    async def _bulk(self, stream: str, subject: str, after: int) -> list[Stored]:
-        name, inbox = uuid.uuid4().hex, self.nats.new_inbox()
-        config = {
-            "name": name,
-            "filter_subject": subject,
-            "deliver_policy": "by_start_sequence",
-            "opt_start_seq": after + 1,
-            "ack_policy": "none",
-            "mem_storage": True,
-            "num_replicas": 1,
-            "inactive_threshold": 10 * layout.NANOSECONDS,
-        }
-        await self.api(f"CONSUMER.CREATE.{stream}.{name}", stream_name=stream, config=config)
-        arrivals: asyncio.Queue[Msg] = asyncio.Queue()
-        found: list[Stored] = []
-        async with self.listen(inbox, arrivals.put):
-            pull = json.dumps({"batch": 2000, "max_bytes": 16 * 2**20, "no_wait": True}).encode()
-            await self.announce(f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{name}", pull, inbox)
-            with contextlib.suppress(TimeoutError):
-                while len(found) < 2000:
-                    message = await asyncio.wait_for(arrivals.get(), TIMEOUT)
-                    if not message.reply:
-                        break
-                    seq = message.metadata.sequence.stream
-                    found.append(Stored(message.subject, seq, message.data))
-        await self.announce(f"$JS.API.CONSUMER.DELETE.{stream}.{name}", b"", inbox)
-        return found + (await self.scan(stream, subject, found[-1].seq) if found else [])
+        data, headers = (base64.b64decode(message.get(part, "")) for part in ("data", "hdrs"))
+        return Stored(message["subject"], message["seq"], data, headers, message["time"])
 
     async def _set_up(self) -> None:
         version = self.nats.connected_server_version
@@ -238,8 +307,7 @@ class Connection:
         if f"OBJ_{layout.BLOBS}" not in present:
             await jetstream.create_object_store(layout.BLOBS)
 
-    async def _note_error(self, error: Exception) -> None:
-        text = str(error) or type(error).__name__
+    def _note_error(self, text: str) -> None:
         if text != self._last_error:
             log.warning("bus: %s", text)
         self._last_error = text

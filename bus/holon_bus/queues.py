@@ -74,7 +74,8 @@ class Consumer:
                 pull = {"batch": self._asked_for, "expires": PULL_SECONDS * layout.NANOSECONDS}
                 await self._connection.announce(subject, json.dumps(pull).encode(), inbox)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._pull_again.wait(), PULL_SECONDS - 0.05)
+                async with asyncio.timeout(PULL_SECONDS - 0.05):
+                    await self._pull_again.wait()
 
     async def _keep_in_progress(self) -> None:
         while True:

@@ -1,6 +1,7 @@
 """A real nats-server for a temporary home."""
 
 import functools
+import json
 import signal
 import subprocess
 import time
@@ -9,7 +10,8 @@ from typing import Self
 
 from holon_bus.home import Home
 from holon_bus.server.binary import look_for_server
-from holon_bus.server.embedded import prepare_server
+from holon_bus.server.embedded import HOST, EmbeddedServer, prepare_server
+from holon_bus.server.ports import free_port
 
 
 @functools.cache
@@ -66,3 +68,24 @@ class BusProcess:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+
+class OutsideBus(BusProcess):
+    """A server as an operator would run it, with these settings or this configuration's text."""
+
+    def __init__(self, folder: Path, text: str = "", **settings) -> None:
+        folder.mkdir(exist_ok=True)
+        self.port, self._config = free_port(HOST), folder / "nats.conf"
+        self.url = f"nats://{HOST}:{self.port}"
+        self._server = EmbeddedServer(
+            (str(server_binary()), "--config", str(self._config)), self.port, self.url
+        )
+        self._log, self._process = folder / "bus.log", None
+        self.configure(text, **settings)
+
+    def configure(self, text: str = "", **settings) -> None:
+        settings["listen"] = f"{HOST}:{self.port}"
+        settings["jetstream"] = {"store_dir": str(self._config.parent)}
+        self._config.write_text(text + json.dumps(settings, indent=1)[1:-1])
+        if self._process:
+            self._process.send_signal(signal.SIGHUP)
