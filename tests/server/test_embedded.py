@@ -19,7 +19,7 @@ def home(tmp_path, monkeypatch):
 async def test_a_write_survives_a_kill_and_the_address_stays(home):
     with BusProcess(home) as bus:
         async with await nats.connect(bus_url(home)) as client:
-            assert client.max_payload == 8 * 1024 * 1024
+            assert client.max_payload == 25 * 2**20
             await client.jetstream().add_stream(name="notes")
             await client.jetstream().publish("notes", b"kept")
         bus.kill()

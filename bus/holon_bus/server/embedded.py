@@ -1,11 +1,15 @@
 """How nats-server is run for one home, and where that home's bus is."""
 
+import contextlib
+import fcntl
 import json
 import os
 import re
 import socket
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from holon.records import HolonError
 from holon_bus.home import Home, write_private
@@ -14,6 +18,10 @@ from holon_bus.server.ports import free_port, is_free
 HOST = "127.0.0.1"
 USER = "holon"
 ACCOUNT = "HOLON"
+SYSTEM_USER = "system"
+SOURCE_ACCOUNT = "SOURCE_"
+MAX_PAYLOAD = 25 * 2**20
+"""The largest event, which an outside publisher sends in one piece."""
 
 
 @dataclass(frozen=True)
@@ -38,18 +46,25 @@ def prepare_server(home: Home, binary: Path) -> EmbeddedServer:
     port = _remembered_port(home)
     if port is None or not is_free(HOST, port):
         port = free_port(HOST)
-    account = {"jetstream": "enabled", "users": [{"user": USER, "password": _password(home)}]}
+    accounts = {
+        ACCOUNT: {"jetstream": "enabled", "users": [login(home, USER)]},
+        "SYSTEM": {"users": [login(home, SYSTEM_USER)]},
+    }
     config = {
         "listen": f"{HOST}:{port}",
-        "max_payload": 8 * 1024 * 1024,
+        "max_payload": MAX_PAYLOAD,
         # The default syncs every two minutes, so a power cut would lose acknowledged writes.
-        "jetstream": {"sync_interval": "always"},
-        "accounts": {ACCOUNT: account},
+        "jetstream": {"sync_interval": "always", "store_dir": str(folder)},
+        "system_account": "SYSTEM",
     }
-    write_private(folder / "server.conf", json.dumps(config, indent=2).encode())
+    with changing_config(home) as written:
+        # Sources stay, so that their publishers need not wait for a gateway.
+        sources = {SOURCE_ACCOUNT + name: kept for name, kept in source_accounts(home).items()}
+        written.clear()
+        written |= config | {"accounts": accounts | sources}
     write_private(folder / "port", f"{port}\n".encode())
-    # Paths go on the command line, where they need no quoting.
-    command = (str(binary), "--config", str(folder / "server.conf"), "--store_dir", str(folder))
+    # No setting goes on the command line: the server would refuse to reload.
+    command = (str(binary), "--config", str(folder / "server.conf"))
     return EmbeddedServer(command, port, _url(home, port))
 
 
@@ -67,6 +82,39 @@ def bus_url(home: Home) -> str:
     return _url(home, port)
 
 
+def is_embedded(home: Home) -> bool:
+    """Whether the bus is this home's own. A daemon gives its roles that one as HOLON_BUS_URL."""
+    port = _remembered_port(home)
+    return port is not None and bus_url(home) == _url(home, port)
+
+
+def login(home: Home, user: str) -> dict[str, str]:
+    """One of Holon's own users, whose password no outsider is ever given."""
+    home.folder("bus")
+    return {"user": user, "password": home.secret("bus/password")}
+
+
+def source_accounts(home: Home) -> dict[str, Any]:
+    """The accounts of outside publishers, by source."""
+    accounts = _read_config(home).get("accounts", {}).items()
+    return {n.removeprefix(SOURCE_ACCOUNT): a for n, a in accounts if n.startswith(SOURCE_ACCOUNT)}
+
+
+@contextlib.contextmanager
+def changing_config(home: Home) -> Iterator[dict[str, Any]]:
+    """The server's configuration, written back at the end. One process changes it at a time."""
+    folder = home.folder("bus")
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield (config := _read_config(home))
+        # The server's parser knows no \u escapes.
+        text = json.dumps(config, indent=2, ensure_ascii=False)
+        write_private(folder / "server.conf", os.fsencode(text))
+    finally:
+        os.close(lock)
+
+
 def without_credentials(url: str) -> str:
     """A bus URL, or a comma-separated list of them, made fit to show."""
     servers = re.split(r",\s*(?=\w+://)", url)
@@ -74,12 +122,14 @@ def without_credentials(url: str) -> str:
 
 
 def _url(home: Home, port: int) -> str:
-    return f"nats://{USER}:{_password(home)}@{HOST}:{port}"
+    return f"nats://{USER}:{login(home, USER)['password']}@{HOST}:{port}"
 
 
-def _password(home: Home) -> str:
-    home.folder("bus")
-    return home.secret("bus/password")
+def _read_config(home: Home) -> dict[str, Any]:
+    try:
+        return dict(json.loads(os.fsdecode((home.path / "bus" / "server.conf").read_bytes())))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
 
 
 def _remembered_port(home: Home) -> int | None:

@@ -1,8 +1,156 @@
-"""A loop of the gateway."""
+"""The plain NATS source: what outsiders publish is read from their mailbox and stored as events."""
 
-from holon_bus.bus import Bus
+import asyncio
+import contextlib
+import logging
+from typing import Any
+
+from holon.outside import OutsideEvent
+from holon.records import HolonError
+from holon.sources import Source
+from holon_bus import outsiders
+from holon_bus.bus import Bus, now
+from holon_bus.client import Client
+from holon_bus.client.events import checked
+from holon_bus.connection import Unreachable
 from holon_bus.home import Home
+from holon_bus.outsiders import Letter, Mailbox
+from holon_gateways.http.bodies import read_json
+from holon_gateways.sources import cloudevents
+from holon_gateways.sources.delivery import Delivery
+from holon_gateways.sources.payloads import as_json
+
+log = logging.getLogger(__name__)
+
+LOOK_SECONDS = 0.25
+RETRY_SECONDS = 2.0
+PER_SECOND = 500
+"""A faster publisher fills its mailbox, which holds a burst and then refuses."""
+EVIDENCE_BYTES = 64 * 1024
+_BATCH, _BATCH_BYTES = 100, 32 * 1024
+"""A batch is stored at once. Only its last event can be so large that it goes a slower way."""
 
 
 async def run(bus: Bus, home: Home) -> None:
-    return
+    holon = Client(bus)
+    readers: dict[str, tuple[Reader, asyncio.Task[None]]] = {}
+    left_over = outsiders.admitted(home)
+    async with asyncio.TaskGroup() as group:
+        while True:
+            with contextlib.suppress(Unreachable):
+                sources = {s.name: s for s in await holon.sources.all() if s.kind == "nats"}
+                readers = {name: pair for name, pair in readers.items() if not pair[1].done()}
+                for name in (sources.keys() | left_over) - readers.keys():
+                    reader = Reader(holon, home, name)
+                    readers[name] = reader, group.create_task(reader.run())
+                left_over = set()
+                for name, (reader, _) in readers.items():
+                    reader.serve(sources.get(name))
+            await asyncio.sleep(LOOK_SECONDS)
+
+
+class Reader:
+    """Serves one source. Gateways that read side by side store the same ids in the same order."""
+
+    def __init__(self, holon: Client, home: Home, name: str) -> None:
+        self._holon, self._home, self._name = holon, home, name
+        self._secret: str | None = None
+        self._bell = asyncio.Event()
+        self._complaint: str | None = None
+
+    def serve(self, source: Source | None) -> None:
+        """None once the source is removed."""
+        if (secret := source.secret if source else None) != self._secret:
+            self._secret = secret
+            self._bell.set()
+
+    async def run(self) -> None:
+        """Ends when the source is removed, and all that it had sent is stored."""
+        while True:
+            try:
+                async with Mailbox.open(self._home, self._name, self._bell) as mailbox:
+                    await self._read(mailbox)
+                break
+            except HolonError as error:
+                if not isinstance(error, Unreachable):
+                    await self._complain(str(error))
+                if self._secret is None and self._name not in outsiders.admitted(self._home):
+                    break
+                await asyncio.sleep(RETRY_SECONDS)
+        await self._complain("")
+
+    async def _read(self, mailbox: Mailbox) -> None:
+        while True:
+            await mailbox.admit(secret := self._secret)
+            # An outside server goes on letting a removed source's publishers in.
+            end = await mailbox.end() if secret is None else None
+            while secret == self._secret:
+                self._bell.clear()
+                letters = await _take(mailbox)
+                if end is not None and not (letters and letters[0].seq <= end):
+                    return await mailbox.discard()
+                if letters and not await outsiders.has_room(self._holon.bus.connection, self._home):
+                    await self._complain("The bus has used half of its space. Make room for it.")
+                    await asyncio.sleep(2 * LOOK_SECONDS)
+                    continue
+                await self._complain("")
+                if letters:
+                    pace = asyncio.sleep(len(letters) / PER_SECOND)
+                    await asyncio.gather(self._store(mailbox, letters), pace)
+                else:
+                    with contextlib.suppress(TimeoutError):  # A ring can be lost.
+                        async with asyncio.timeout(RETRY_SECONDS):
+                            await self._bell.wait()
+
+    async def _store(self, mailbox: Mailbox, letters: list[Letter]) -> None:
+        events = await asyncio.to_thread(lambda: [to_event(self._name, x) for x in letters])
+        await asyncio.gather(*map(self._holon.events.store, events))
+        await mailbox.forget(letters[-1].seq)
+
+    async def _complain(self, cause: str) -> None:
+        """Keeps one notice in the inbox while there is a cause."""
+        if cause == self._complaint:
+            return
+        text = f"Events from the source {self._name} are not being read. {cause}"
+        if cause:
+            log.warning("%s", text)
+        with contextlib.suppress(HolonError):
+            await self._holon.asks.notice(f"source:{self._name}", text if cause else None)
+            self._complaint = cause
+
+
+async def _take(mailbox: Mailbox) -> list[Letter]:
+    letters: list[Letter] = []
+    while len(letters) < _BATCH and sum(len(letter.body) for letter in letters) < _BATCH_BYTES:
+        if (letter := await mailbox.next(letters[-1].seq if letters else 0)) is None:
+            break
+        letters.append(letter)
+    return letters
+
+
+def to_event(source: str, letter: Letter) -> OutsideEvent:
+    """Its publisher has had its ack, so a letter that is no event is kept as evidence."""
+    event = OutsideEvent(id=letter.id, source=source, resource=f"nats:{source}", received_at=now())
+    try:
+        if not isinstance(message := read_json(letter.body), dict):
+            raise HolonError("invalid", "The message is not a JSON object.")
+        if found := cloudevents.find(Delivery({}, letter.body), message):
+            return checked(found[0].event(source))
+        return checked(event.but(**_fields(message)))
+    except HolonError as error:
+        start = letter.body[:EVIDENCE_BYTES].decode(errors="backslashreplace")
+        data = as_json({"error": error.error, "bytes": len(letter.body), "body": start})
+        return event.but(id=letter.place, type="invalid", summary=error.error, data=data)
+
+
+def _fields(message: dict[str, Any]) -> dict[str, str]:
+    """Only these are the publisher's to say. Above all, its source is not."""
+    id = str(message["id"]) if type(message.get("id")) is int else message.get("id")
+    named = {"resource": message.get("resource"), "type": message.get("type"), "id": id or None}
+    fields = {name: value for name, value in named.items() if value is not None}
+    if "resource" not in fields:
+        raise HolonError("invalid", "The message has no resource.")
+    if wrong := [name for name, value in fields.items() if not isinstance(value, str)]:
+        raise HolonError("invalid", f"The message's {wrong[0]} is not a string.")
+    data = message.get("data", message if message.keys() - named.keys() else None)
+    return fields | {"data": as_json(data)}
