@@ -18,8 +18,11 @@ JOBS = "HOLON_JOBS"
 TIMERS = "HOLON_TIMERS"
 EVENTS = "HOLON_EVENTS"
 INDEX = "HOLON_INDEX"
+NEWS = "HOLON_NEWS"
 BLOBS = "blobs"
 TIMERS_SUBJECT = "holon.timers"
+NEWS_SUBJECT = "holon.news"
+"""What operators are to be notified of, picked out of the journal."""
 PREVIEWS = "holon.previews"
 """Where an agent worker is asked what it would send a model."""
 
@@ -40,6 +43,11 @@ STREAMS: dict[str, dict[str, Any]] = {
     TIMERS: {"subjects": [TIMERS_SUBJECT], "retention": "workqueue"},
     EVENTS: {"subjects": ["holon.events.*"], "duplicate_window": 7 * DAY * NANOSECONDS},
     INDEX: {"subjects": ["holon.index.*"]},
+    NEWS: {
+        "subjects": [NEWS_SUBJECT],
+        "max_age": 7 * DAY * NANOSECONDS,
+        "duplicate_window": 7 * DAY * NANOSECONDS,
+    },
 }
 
 BUCKETS: dict[str, float | None] = {
@@ -58,6 +66,7 @@ BUCKETS: dict[str, float | None] = {
     "callbacks": None,
     "polling": None,
     "notify": None,
+    "notifier": None,
     "tokens": None,
     "settings": None,
     "receipts": 7 * DAY,

@@ -1,8 +1,36 @@
-"""A loop of the gateway."""
+"""Notifications out. One gateway at a time reads the journal, and runs a courier per target."""
+
+import asyncio
+import contextlib
+from datetime import datetime
 
 from holon_bus.bus import Bus
+from holon_bus.client import Client
+from holon_bus.connection import Unreachable
 from holon_bus.home import Home
+from holon_bus.lease import Lease
+from holon_bus.news import News
+from holon_gateways.notify.courier import Courier
+
+LOOK_SECONDS = 0.25
 
 
 async def run(bus: Bus, home: Home) -> None:
-    return
+    holon, news, lease = Client(bus), News(bus), Lease(bus, "notifier")
+    couriers: dict[tuple[str, datetime], tuple[Courier, asyncio.Task[None]]] = {}
+    async with lease.standing_by(), asyncio.TaskGroup() as group:
+        while True:
+            with contextlib.suppress(Unreachable):
+                targets = {(t.name, t.created_at): t for t in await holon.notifications.all()}
+                if targets and not await lease.hold():
+                    targets = {}
+                for gone in couriers.keys() - targets.keys():
+                    couriers.pop(gone)[1].cancel()
+                for new in targets.keys() - couriers.keys():
+                    courier = Courier(holon, home, news, targets[new])
+                    couriers[new] = courier, group.create_task(courier.run())
+                if targets:
+                    async for _ in news.gather(min(t.after_commit for t in targets.values())):
+                        for courier, _task in couriers.values():
+                            courier.bell.set()
+            await asyncio.sleep(LOOK_SECONDS)

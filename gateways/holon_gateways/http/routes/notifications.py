@@ -1,5 +1,57 @@
-"""Notifications."""
+"""The targets that notifications go to."""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
+
+from holon.notifications import Kind, TargetView
+from holon_gateways.http.bodies import Name, Strict
+from holon_gateways.http.gateway import Cursor, Holon, Limit, This
+from holon_gateways.notify import courier
+from holon_gateways.notify.sending import way_of
 
 router = APIRouter(tags=["notifications"])
+TARGETS = "/api/notify"
+
+
+class NewTarget(Strict):
+    url: Name
+    name: Name | None = None
+    agents: tuple[Name, ...] = ()
+    kinds: tuple[Kind, ...] = ()
+    secret: Name | None = None
+
+
+class AddedTarget(TargetView):
+    secret: str | None
+    """Only one that Holon generated, and only this once."""
+
+
+@router.get(TARGETS)
+async def targets(holon: Holon, limit: Limit = 1000, cursor: Cursor = None) -> list[TargetView]:
+    return await holon.notifications.list(limit, cursor)
+
+
+@router.post(TARGETS)
+async def add_target(holon: Holon, request: Request, body: NewTarget) -> AddedTarget:
+    """An http(s) URL is a signed webhook, and any other is Apprise's. No filter means all."""
+    url = body.url.strip()
+    target = await holon.notifications.add(
+        url,
+        await way_of(url, body.secret),
+        name=body.name,
+        agents=body.agents,
+        kinds=body.kinds,
+        secret=body.secret,
+        gateway_url=str(request.base_url),
+    )
+    return AddedTarget(**dict(target.view), secret=None if body.secret else target.secret or None)
+
+
+@router.post(TARGETS + "/{name}/test")
+async def test_target(holon: Holon, gateway: This, name: str, body: Strict) -> TargetView:
+    """Sends a test at once. If the target does not take it, the error says why."""
+    return (await courier.test(holon, gateway.home, name)).view
+
+
+@router.post(TARGETS + "/{name}/remove")
+async def remove_target(holon: Holon, name: str, body: Strict) -> TargetView:
+    return await holon.notifications.remove(name)

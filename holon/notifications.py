@@ -1,0 +1,131 @@
+"""Notifications: what in a commit is news to an operator, and the targets that it goes to."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Literal
+
+from holon.events import AskChanged, Commit, TurnEnded, WorkClosed
+from holon.records import Record
+from holon.text import clip, headline
+from holon.views import Identity
+from holon.work import Ask
+
+Kind = Literal["question", "approval", "stuck", "completion", "failure"]
+Way = Literal["webhook", "apprise"]
+
+TEXT_BYTES = 8000
+TOPIC = "notify"
+"""Starts the topic of a notice about a target. Those are not sent, or one could cause the next."""
+MARKS = (b"ask_changed", b"work_closed")
+"""A commit that holds none of these words is no news, and need not be decoded."""
+_FAULTS = ("notice", "unreadable", "set_aside")
+_TITLES = {
+    "question": "has a question",
+    "approval": "needs approval",
+    "stuck": "is stuck",
+    "failure": "has a failure",
+}
+
+
+class Notification(Record):
+    id: str
+    kind: Kind | Literal["test"]
+    agent_id: str
+    work_item_id: str | None = None
+    ask_id: str | None = None
+    title: str
+    text: str
+    page: str
+    """The path of the GUI's page for it."""
+    command: str
+    created_at: datetime
+    seq: int = 0
+    """Its commit's."""
+    answerable: tuple[str, ...] = ()
+    """The agents above a private child, whose filters let it through too."""
+
+
+class TargetView(Record):
+    """All that may be shown of a target."""
+
+    name: str
+    way: Way
+    shown_url: str
+    agents: tuple[str, ...] = ()
+    kinds: tuple[Kind, ...] = ()
+    status: Literal["ok", "retrying", "dead"] = "ok"
+    sent: int = 0
+    given_up: int = 0
+    failures: int = 0
+    """In a row."""
+    error: str | None = None
+    next_try_at: datetime | None = None
+    created_at: datetime
+
+
+class Target(TargetView):
+    url: str
+    secret: str = ""
+    gateway_url: str = ""
+    """Where Holon was reached to add it: the start of links, if nothing better is known."""
+    after_commit: int
+    cursor: int
+    """The last of the news that it is done with."""
+
+    @property
+    def view(self) -> TargetView:
+        return TargetView(**self.model_dump())
+
+    def wants(self, news: Notification) -> bool:
+        return (
+            news.seq > self.after_commit
+            and (not self.kinds or news.kind in self.kinds)
+            and (not self.agents or bool({news.agent_id, *news.answerable} & set(self.agents)))
+        )
+
+
+def news_in(commit: Commit, seq: int, who: Identity | None) -> Iterator[Notification]:
+    private = who is not None and who.parent is not None
+    failed = {e.thread for e in commit.events if isinstance(e, TurnEnded) and e.outcome == "failed"}
+    for event in commit.events:
+        match event:
+            case AskChanged(ask=ask) if ask.status == "open":
+                if not ask.topic.startswith(f"notice:{TOPIC}:"):
+                    answerable = who.makers if who and private else ()
+                    yield _asking(ask, ask.thread in failed).but(seq=seq, answerable=answerable)
+            case WorkClosed(item=item) if item.state == "completed" and not private:
+                yield Notification(
+                    id=f"ntf_{item.id}",
+                    kind="completion",
+                    agent_id=commit.agent_id,
+                    work_item_id=item.id,
+                    title=f"{commit.agent_id} completed: {headline(item.objective, 80)}",
+                    text=clip(item.report.text if item.report else "", TEXT_BYTES),
+                    page=f"/work/{item.id}",
+                    command=f"holon work-item get {item.id}",
+                    created_at=commit.at,
+                    seq=seq,
+                )
+
+
+def _asking(ask: Ask, turn_failed: bool) -> Notification:
+    fault = ask.topic.partition(":")[0] in _FAULTS
+    kind: Kind = "failure" if fault or turn_failed else "stuck"
+    page = f"/work/{ask.work_item_id}" if ask.work_item_id else f"/agents/{ask.agent_id}"
+    command = f"holon dismiss {ask.id}" if fault else f"holon answer {ask.id} TEXT"
+    if ask.kind != "attention":
+        kind, page = ask.kind, "/inbox"
+    if ask.kind == "approval" or ask.topic.startswith("budget"):
+        command = f"holon approve {ask.id}"
+    return Notification(
+        id=f"ntf_{ask.id}",
+        kind=kind,
+        agent_id=ask.agent_id,
+        work_item_id=ask.work_item_id,
+        ask_id=ask.id,
+        title=f"{ask.agent_id} {_TITLES[kind]}",
+        text=clip(ask.text, TEXT_BYTES),
+        page=page,
+        command=command,
+        created_at=ask.created_at,
+    )
