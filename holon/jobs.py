@@ -105,14 +105,33 @@ class ReadOutput(Record):
 
 
 class FindDirectory(Record):
+    """The outcome's `data` has `is_own`: whether attaching it would give the agent nothing new."""
+
     op: Literal["find_directory"] = "find_directory"
     path: str
+
+
+class ReadSandbox(Record):
+    """Answered with `SandboxState`."""
+
+    op: Literal["read_sandbox"] = "read_sandbox"
+
+
+class SandboxState(Record):
+    tool: str
+    guarded: bool
+    """Without it, commands of that mode run with no sandbox."""
+    strict: bool
+    """Without it, those of `workspace` and `read-only` are refused."""
+    detail: str = ""
+    """What is wrong and what to install, or what to know of one that works."""
 
 
 Query = (
     ReadFile
     | ReadOutput
     | FindDirectory
+    | ReadSandbox
     | guidance.Queries
     | memory.Queries
     | web.Queries

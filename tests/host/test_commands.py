@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ import pytest
 
 from holon.jobs import Ending, ReadOutput, RunCommand, SendInput, StopCommand
 from holon_workers.host import commands
+from holon_workers.host.spool import Spool
 from support.host import until
 
 AWAIT_GO = "until [ -e go ]; do sleep 0.02; done"
@@ -34,6 +36,14 @@ def alive(pid: int) -> bool:
 async def result(task):
     [outcome] = [outcome async for outcome in task]
     return outcome.output
+
+
+async def sleeper(host):
+    """A task, and the pids of its supervisor, of that one's child, and of its shell."""
+    task = await host.start("echo $$ up; exec sleep 600")
+    shell = int((await host.shows("up")).split()[0])
+    top = Spool(host.home.path / "spool/task_1").shell()
+    return task, psutil.Process(top).ppid(), top, shell
 
 
 @pytest.mark.parametrize(
@@ -134,12 +144,11 @@ async def test_cancelling_the_worker_leaves_the_command(host):
 
 
 async def test_a_killed_supervisor_interrupts_and_the_command_can_still_be_stopped(host):
-    task = await host.start("echo $PPID $$ up; exec sleep 600")
-    supervisor, shell = map(int, (await host.shows("up")).split()[:2])
+    task, supervisor, top, shell = await sleeper(host)
     os.kill(supervisor, signal.SIGKILL)
     ending = (await result(task)).ending
     assert ending.status == "interrupted"
-    assert f"may still be running (pid {shell})" in ending.detail
+    assert f"may still be running (pid {top})" in ending.detail
     await host.do(StopCommand(task_id="task_1"))
     assert not alive(shell)
 
@@ -155,9 +164,10 @@ async def test_after_a_reboot_a_reused_pid_is_not_the_command(host):
 
 
 async def test_a_shutdown_interrupts(host):
-    task = await host.start("echo $PPID $$ up; exec sleep 600")
-    for pid in (await host.shows("up")).split()[:2]:
-        os.kill(int(pid), signal.SIGTERM)
+    task, *pids = await sleeper(host)
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
     assert (await result(task)).ending.status == "interrupted"
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from holon.jobs import ApplyPatch
 from holon.records import HolonError
 from holon_bus.home import Home
+from holon_workers.host.files import direct
 from holon_workers.host.files.changes import prepare
 from holon_workers.host.files.disk import File, commit
 from holon_workers.host.files.parse import parse
@@ -113,7 +114,7 @@ def test_an_earlier_hunk_corrects_the_line_numbers():
 async def test_a_write_that_fails_half_way_changes_nothing(host, monkeypatch, failing):
     for name in "fgh":
         (host.root / name).write_text(CODE)
-    before, calls, replace = snapshot(host.root), [], Path.replace
+    before, calls, replace = snapshot(host.root), [], direct.move
 
     def full_disk(source, target):
         calls.append(target)
@@ -121,7 +122,7 @@ async def test_a_write_that_fails_half_way_changes_nothing(host, monkeypatch, fa
             raise OSError(errno.ENOSPC, "No space left on device")
         return replace(source, target)
 
-    monkeypatch.setattr(Path, "replace", full_disk)
+    monkeypatch.setattr(direct, "move", full_disk)
     body = f"*** Update File: f\n{HUNK}*** Delete File: g\n*** Add File: d/e/new\n+x\n"
     outcome = await host.do(ApplyPatch(patch=envelope(f"{body}*** Update File: h\n{HUNK}")))
     assert "No space left on device. No file was changed." in outcome.text

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from holon.jobs import Action, Job, Outcome, Output, Query, Read, ReadOutput, RunCommand
+from holon.policy import Confinement
 from holon_bus.home import Home
 from holon_workers.host.commands import Command
 from holon_workers.host.machine import OUTPUT_CAP, Machine
@@ -29,6 +30,7 @@ class Host:
     def __init__(self, home: Home, root: Path) -> None:
         self.home, self.root = home, root
         self.live: list[str] = []
+        self.policy = {"sandbox": "guarded"}
         self.restart()
 
     def restart(self, output_cap: int = OUTPUT_CAP) -> None:
@@ -37,9 +39,16 @@ class Host:
 
         self.machine = Machine(self.home, on_output, output_cap)
 
+    def confinement(self) -> Confinement:
+        return Confinement(**{"roots": (str(self.root),), **self.policy})
+
+    def place(self) -> Place:
+        return Place(self.home, "main", str(self.root), self.confinement())
+
     def job(self, action: Action, id: str | None = None, agent: str = "main") -> Job:
         id = f"job_{secrets.token_hex(6)}" if id is None else id
-        return Job(id=id, agent_id=agent, root=str(self.root), action=action)
+        where = {"root": str(self.root), "confinement": self.confinement()}
+        return Job(id=id, agent_id=agent, action=action, **where)
 
     async def outcomes(self, job: Job) -> list[Outcome]:
         return [outcome async for outcome in self.machine.perform(job)]
@@ -49,7 +58,8 @@ class Host:
         return outcome
 
     async def read(self, query: Query, agent: str = "main") -> Outcome:
-        return await self.machine.read(Read(agent_id=agent, root=str(self.root), query=query))
+        where = {"root": str(self.root), "confinement": self.confinement()}
+        return await self.machine.read(Read(agent_id=agent, query=query, **where))
 
     async def run(self, cmd: str, id: str | None = None, **options) -> Output:
         return (await self.do(RunCommand(cmd=cmd, yield_time_ms=60_000, **options), id)).output

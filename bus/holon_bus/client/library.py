@@ -1,4 +1,4 @@
-"""Templates and skills. They are files on a host, so each request goes to that host's worker."""
+"""Templates, skills and the sandbox. They are a host's, so each request goes to its worker."""
 
 import asyncio
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from holon import library
 from holon.agents import DEFAULT_HOST, valid_name
 from holon.guidance import PrepareHome
+from holon.jobs import Read, ReadSandbox, SandboxState
 from holon.library import Answer, Changes, Problem, Skill, Source, Template, TemplateInfo
 from holon.records import HolonError
 from holon_bus import layout
@@ -96,6 +97,14 @@ class Library:
             asks = (self._problems(library.ListSkills(), a.host, a.agent_id) for a in batch)
             found += [problem for each in await asyncio.gather(*asks) for problem in each]
         return list(dict.fromkeys(found))
+
+    async def sandbox(self, host: str | None = None) -> SandboxState:
+        """Which modes of sandbox work on a host."""
+        host = valid_name(DEFAULT_HOST if host is None else host, "host name")
+        outcome = await self._bus.ask_host(host, Read(agent_id="main", query=ReadSandbox()), 0)
+        if not outcome.ok:
+            raise HolonError("unavailable", outcome.text)
+        return SandboxState.model_validate(outcome.data)
 
     async def _problems(
         self, wish: library.Wish, host: str, agent_id: str | None = None

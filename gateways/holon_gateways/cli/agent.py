@@ -7,7 +7,7 @@ import typer
 from holon_gateways.cli import policy
 from holon_gateways.cli.api import Api, Json, agent_path, connected, control_path
 from holon_gateways.cli.flags import MAIN, AsJson, Cursor, Limit, agent_ids, show_page
-from holon_gateways.cli.output import can_ask, fields, show
+from holon_gateways.cli.output import CommandError, can_ask, fields, show
 
 app = typer.Typer(
     help="Create, inspect and steer agents.\n\nExample: holon agent create reviewer",
@@ -79,6 +79,7 @@ def status(api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson
         "Template": view["identity"]["template"],
         "Made by": " > ".join(view["identity"]["makers"]),
         "Host": view["identity"]["host"],
+        "Sandbox": None if as_json else _sandbox(api, view),
         "Workspace": view["active_workspace"] or "its AgentHome",
         "Usage": _usage(view["token_usage"]),
     }
@@ -210,6 +211,23 @@ def _model(agent: Json) -> str:
         return "none: choose one with `holon onboard`"
     effort = f", effort {agent['effort']}" if agent["effort"] else ""
     return str(agent["model_override"] or f"{agent['model']} (the default)") + effort
+
+
+def _sandbox(api: Api, agent: Json) -> str:
+    rules = api.get(agent_path(_id(agent), "policy"))
+    mode, is_strict = rules["sandbox"], rules["sandbox"] in ("workspace", "read-only")
+    wanted = str(mode) + ("" if rules["network"] else ", no network")
+    makers = " Its makers' policies bind it too." * bool(rules["bounded_by"])
+    if wanted == "off":
+        return f"off.{makers}"
+    try:
+        state = api.get(f"/api/hosts/{agent['identity']['host']}/sandbox")
+    except CommandError:
+        return f"{wanted} (its host did not say whether that works)"
+    if state["strict" if is_strict else "guarded"]:
+        return f"{wanted} ({state['tool']}).{makers}"
+    fate = "run with no sandbox" if wanted == "guarded" else "are refused"
+    return f"{wanted}. Warning: its commands {fate}, since {state['detail']}"
 
 
 def _usage(usage: Json) -> str:

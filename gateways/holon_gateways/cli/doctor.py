@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Callable
 from typing import Annotated
 
@@ -21,12 +22,14 @@ from holon_gateways.model_setup import check_setup
 Finding = tuple[str, str]
 """A status (ok, warn or fail) and its detail."""
 
+_NO_SANDBOX = "`guarded` commands run with no sandbox, and stricter modes refuse them."
+
 
 def doctor(
     call: Annotated[bool, typer.Option(help="Try the model with one real call.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Check the home, the tools, the daemon and the model. Exits 1 on a failure.
+    """Check the home, the tools, the daemon, the sandbox and the model. Exits 1 on a failure.
 
     Example: holon doctor --no-call
     """
@@ -88,4 +91,41 @@ def _daemon(home: Home) -> Finding:
     return "ok", f"Running at {status.url}"
 
 
-CHECKS = {"home": _home, "git": _git, "nats-server": _server, "daemon": _daemon}
+def _sandbox(home: Home) -> Finding:
+    """Only a host's worker can tell whether its sandbox works."""
+    if not control.status(home).running:
+        if path := shutil.which("sandbox-exec" if sys.platform == "darwin" else "bwrap"):
+            return "ok", f"{path}, which is tried once the daemon runs."
+        return "warn", f"{_NO_SANDBOX} Install bubblewrap."
+    api, findings = Api(), []
+    for host in sorted({agent["identity"]["host"] for agent in api.get("/api/agents/list")}):
+        try:
+            state = api.get(f"/api/hosts/{host}/sandbox")
+        except CommandError as error:
+            findings.append((False, f"{host}: {error}"))
+            continue
+        works = state["guarded"] and state["strict"]
+        said = "`workspace` and `read-only` refuse commands:" if state["guarded"] else _NO_SANDBOX
+        said = f"{state['tool']}." if works else said
+        findings.append((works, f"{host}: {said} {state['detail']}".strip()))
+    status = "ok" if all(works for works, _ in findings) else "warn"
+    return status, " ".join(text for _, text in findings)
+
+
+def _library(home: Home) -> Finding:
+    if not control.status(home).running:
+        return "ok", "Skills and templates are checked while the daemon runs."
+    if not (problems := Api().get("/api/library/problems")):
+        return "ok", "No skill or template is broken."
+    more = f" {len(problems) - 10} more are at /api/library/problems." * (len(problems) > 10)
+    return "warn", " ".join(f"{one['host']}: {one['text']}" for one in problems[:10]) + more
+
+
+CHECKS = {
+    "home": _home,
+    "git": _git,
+    "nats-server": _server,
+    "daemon": _daemon,
+    "sandbox": _sandbox,
+    "library": _library,
+}

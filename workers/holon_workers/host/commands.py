@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from holon.jobs import Ending, Outcome, ReadOutput, RunCommand, SendInput
 from holon.records import HolonError
 from holon_workers.host import output
-from holon_workers.host.failures import EXPECTED, clip, failure
+from holon_workers.host.failures import EXPECTED, clip, failure, masked
 from holon_workers.host.launch import launch
 from holon_workers.host.once import Begin
 from holon_workers.host.paths import Place, folder_name
@@ -29,7 +29,7 @@ class Command:
 
     def __init__(self, place: Place, task_id: str) -> None:
         self._place, self._id = place, task_id
-        self._spool = Spool(place.home.path / "spool" / folder_name(task_id))
+        self._spool = Spool(place.home.path / "spool" / folder_name(task_id), place.secrets)
         # Named for the agent, because a task that has not started has no owner to check against.
         self._stop = f"stop.{place.agent_id}"
 
@@ -86,7 +86,7 @@ class Command:
         # The copy need not be durable: a torn one is made again from the spool.
         with contextlib.suppress(ValidationError):
             return Outcome.model_validate_json(self._spool.get(name) or b"")
-        outcome = Outcome(output=output.overview(self._spool, ending))
+        outcome = masked(self._place, Outcome(output=output.overview(self._spool, ending)))
         if ending and ending.status == "failed" and ending.exit_status is None:
             outcome = outcome.but(ok=False, text=ending.detail)
         with contextlib.suppress(OSError):

@@ -1,36 +1,19 @@
 """Starts a command's supervisor: with which arguments, and in which environment."""
 
-import json
-import os
+import marshal
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 from holon.jobs import RunCommand
 from holon.records import HolonError
-from holon_workers.host import supervisor
+from holon_workers.host import scripts, supervisor
+from holon_workers.host.environment import environment
 from holon_workers.host.paths import Place
+from holon_workers.host.sandbox.wrapping import wrapped
 from holon_workers.host.spool import Spool
 
 COMMAND_BYTES = 131_000
 """Linux allows one argument 128 KiB."""
-PRIVATE = ("HOLON_CONTROL_TOKEN", "HOLON_BUS_URL", "HOLON_HOME")
-UNATTENDED = {
-    "PAGER": "cat",
-    "GIT_PAGER": "cat",
-    "GH_PAGER": "cat",
-    "GIT_EDITOR": "true",
-    "GIT_TERMINAL_PROMPT": "0",
-    "DEBIAN_FRONTEND": "noninteractive",
-    "PYTHONUNBUFFERED": "1",
-}
-
-
-def environment(command: RunCommand, workdir: Path) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if name not in PRIVATE}
-    terminal = "xterm-256color" if command.tty else "dumb"
-    return inherited | UNATTENDED | {"TERM": terminal, "PWD": str(workdir)}
 
 
 def argv(command: RunCommand) -> list[str]:
@@ -41,27 +24,32 @@ def launch(command: RunCommand, place: Place, spool: Spool, output_cap: int) -> 
     """Returns once the spool is marked as started, by this supervisor or by a rival."""
     _check(command)
     workdir = place.directory(command.workdir or ".")
-    env = environment(command, workdir)
-    orders = {
-        "argv": argv(command),
-        "env": env,
-        "workdir": str(workdir),
-        "tty": command.tty,
-        "input": command.tty or command.accepts_input,
-        "timeout_ms": command.timeout_ms,
-        "cap": output_cap,
-        "stop": f"stop.{place.agent_id}",
-    }
-    with open(spool.path / "supervisor.log", "ab") as errors:
+    terminal = "xterm-256color" if command.tty else "dumb"
+    env = environment(place) | {"TERM": terminal, "PWD": str(workdir)}
+    with (
+        wrapped(place.bounds, argv(command), workdir, command.tty) as inside,
+        open(spool.path / "supervisor.log", "ab") as errors,
+    ):
+        orders = {
+            **vars(inside),
+            "env": env,
+            "workdir": str(workdir),
+            "tty": command.tty,
+            "input": command.tty or command.accepts_input,
+            "timeout_ms": command.timeout_ms,
+            "cap": output_cap,
+            "stop": f"stop.{place.agent_id}",
+        }
         # The orders go by pipe, since the environment holds secrets that the disk should not.
         status = subprocess.run(
-            [sys.executable, "-I", "-S", supervisor.__file__, spool.path],
-            input=json.dumps(orders).encode(),
+            [*scripts.command(supervisor), spool.path],
+            input=marshal.dumps(orders),
             stdout=errors,
             stderr=errors,
             env=env,
             cwd="/",
             start_new_session=True,
+            pass_fds=inside.descriptors,
         ).returncode
     if not spool.taken():
         said = (spool.get("supervisor.log") or b"").decode(errors="replace").strip()

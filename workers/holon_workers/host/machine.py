@@ -14,23 +14,29 @@ from holon.jobs import (
     Job,
     Outcome,
     Output,
+    Query,
     Read,
     ReadFile,
     ReadOutput,
+    ReadSandbox,
     RunCommand,
     SendInput,
     StopCommand,
     WriteFile,
 )
 from holon.mcp import CallMcp
+from holon.records import HolonError
+from holon.settings import Settings
+from holon.web import FetchPage, SearchWeb
 from holon_bus.home import Home
 from holon_workers.host.commands import Command, unstarted
-from holon_workers.host.failures import EXPECTED, clip, failure
+from holon_workers.host.failures import EXPECTED, failure, masked
 from holon_workers.host.files import changes, disk
 from holon_workers.host.files.reading import read_file
 from holon_workers.host.handlers import Handlers
 from holon_workers.host.once import Begin, locked, once
 from holon_workers.host.paths import Place, folder_name
+from holon_workers.host.sandbox import wrapping
 
 OUTPUT_CAP = 64_000_000
 
@@ -44,8 +50,10 @@ class Machine:
         on_output: Callable[[Job, str], Awaitable[None]],
         output_cap: int = OUTPUT_CAP,
         handlers: Handlers | None = None,
+        settings: Callable[[], Awaitable[Settings]] | None = None,
     ) -> None:
-        self._handlers = handlers or Handlers()
+        """`settings` gives the bus's, which may name more key variables than this home's do."""
+        self._handlers, self._settings = handlers or Handlers(), settings
         self._home, self._on_output, self._output_cap = home, on_output, output_cap
         self._queues: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
 
@@ -56,7 +64,7 @@ class Machine:
         """
         if isinstance(job.action, RunCommand):
             try:
-                command = Command(self._place(job), job.id)
+                command = Command(await self._place(job), job.id)
                 send = partial(self._on_output, job)
                 outcomes = await command.start(job.action, self._output_cap, send)
             except EXPECTED as error:
@@ -77,26 +85,36 @@ class Machine:
 
     async def read(self, read: Read) -> Outcome:
         try:
-            place = self._place(read)
-            match query := read.query:
-                case ReadFile():
-                    outcome = await read_file(place, query)
-                case ReadOutput():
-                    outcome = await Command(place, query.task_id).read(query)
-                case FindDirectory():
-                    found = str(await asyncio.to_thread(place.directory, query.path))
-                    outcome = Outcome(text=found, directory=found.encode().decode())
-                case _:
-                    outcome = await self._handlers.queries[type(query)](place, query)
+            place = await self._place(read)
         except EXPECTED as error:
             return failure(error)
-        return outcome.but(text=clip(outcome.text))
+        return await _fit_to_send(place, self._look(place, read.query))
 
-    def _place(self, request: Job | Read) -> Place:
+    async def _look(self, place: Place, query: Query) -> Outcome:
+        match query:
+            case ReadFile():
+                return await read_file(place, query)
+            case ReadOutput():
+                return await Command(place, query.task_id).read(query)
+            case FindDirectory():
+                path, is_own = await asyncio.to_thread(place.to_attach, query.path)
+                found = str(path).encode().decode()
+                return Outcome(text=found, directory=found, data={"is_own": is_own})
+            case ReadSandbox():
+                return Outcome(data=(await asyncio.to_thread(wrapping.state)).model_dump())
+            case FetchPage() | SearchWeb():
+                place.require_network()
+        return await self._handlers.queries[type(query)](place, query)
+
+    async def _place(self, request: Job | Read) -> Place:
         job_id = request.id if isinstance(request, Job) else ""
-        return Place(
+        place = Place(
             self._home, folder_name(request.agent_id), request.root, request.confinement, job_id
         )
+        if self._settings:
+            with contextlib.suppress(HolonError):  # What it has learnt before still holds.
+                place.secrets.learn(await self._settings())
+        return place
 
     def _queue(self, job: Job) -> asyncio.Lock:
         """Keeps an agent's file changes, and each task's input, in the order they were given."""
@@ -108,15 +126,10 @@ class Machine:
         return self._queues.setdefault((job.agent_id, lane), asyncio.Lock())
 
     async def _answer(self, job: Job, begin: Begin) -> Outcome:
-        try:
-            outcome = await self._act(job, begin)
-        except EXPECTED as error:
-            return failure(error)
-        changed = tuple(clip(path) for path in outcome.changed)
-        return outcome.but(text=clip(outcome.text), changed=changed)
+        place = await self._place(job)
+        return await _fit_to_send(place, self._act(place, job, begin))
 
-    async def _act(self, job: Job, begin: Begin) -> Outcome:
-        place = self._place(job)
+    async def _act(self, place: Place, job: Job, begin: Begin) -> Outcome:
         match action := job.action:
             case SendInput():
                 return await Command(place, action.task_id).send(action, begin)
@@ -130,3 +143,11 @@ class Machine:
                     await asyncio.to_thread(disk.commit, files)
                 return Outcome(text=text, changed=tuple(map(str, files)))
         return await self._handlers.actions[type(action)](place, action, begin)
+
+
+async def _fit_to_send(place: Place, answer: Awaitable[Outcome]) -> Outcome:
+    try:
+        outcome = await answer
+    except EXPECTED as error:
+        outcome = failure(error)
+    return await asyncio.to_thread(masked, place, outcome)

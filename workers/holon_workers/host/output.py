@@ -139,4 +139,8 @@ class Relay:
         data, skipped = whole(data), start - self._offset
         self._offset = start + len(data)
         text = data.decode(errors="replace")
+        # A colour inside a secret, as grep puts there, hides it from the mask but not from view.
+        if "\x1b" in text and (secrets := self._spool.secrets):
+            bare = plain(data)
+            text = text if (masked := secrets.mask(bare)) == bare else masked
         return f"\n[... {skipped} bytes ...]\n" + text.lstrip("\ufffd") if skipped else text

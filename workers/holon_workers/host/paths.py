@@ -2,12 +2,16 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from holon.policy import Confinement
 from holon.records import HolonError
 from holon_bus.home import Home
+from holon_workers.host.masking import Secrets, secrets_of
+from holon_workers.host.sandbox.bounds import Bounds
+from holon_workers.host.sandbox.layout import bounds_of, real, scratch
 
 
 def folder_name(identifier: str) -> str:
@@ -28,32 +32,90 @@ class Place:
     """None for an operator's own request."""
     job_id: str = ""
 
-    def resolve(self, name: str, follow: bool = True) -> Path:
-        """The real absolute path. Without `follow`, a final symlink stands for itself."""
+    @cached_property
+    def bounds(self) -> Bounds:
+        """It looks at the disk, so its first use belongs in a thread."""
+        return bounds_of(self.home, self.agent_id, self.confinement)
+
+    @property
+    def agent_home(self) -> Path:
+        """It is not made if it is missing."""
+        return self.home.path / "agents" / self.agent_id
+
+    @property
+    def secrets(self) -> Secrets:
+        return secrets_of(self.home)
+
+    def require_network(self) -> None:
+        if self.confinement and not self.confinement.network:
+            raise HolonError("forbidden", "This agent's policy has `network = false`.")
+
+    def was_confined(self) -> bool:
+        """Whether the agent has ever had a strict sandbox, so that its files may hold traps."""
+        return scratch(self.home, self.agent_id).exists()
+
+    def for_upkeep(self) -> "Place":
+        """For Holon's own writing in an agent's folders, which even a read-only agent needs."""
+        given = self.confinement
+        if given is None and self.was_confined():
+            given = Confinement(sandbox="workspace", roots=(self.root,) if self.root else ())
+        elif given and given.sandbox == "read-only":
+            given = given.but(sandbox="workspace")
+        return replace(self, confinement=given)
+
+    def resolve(self, name: str | Path, follow: bool = True, write: bool = False) -> Path:
+        """The real absolute path, if the sandbox allows it. Use it through `files.direct`.
+
+        Without `follow`, a final symlink stands for itself.
+        """
+        path, bounds = self._absolute(str(name)), self.bounds
+        if follow or path.name == "..":
+            path = bounds.on_disk(bounds.follow(path))
+        else:
+            path = bounds.on_disk(bounds.follow(path.parent) / path.name)
+        bounds.require(path, write)
+        return path
+
+    def directory(self, name: str) -> Path:
+        return _existing(self.resolve(name))
+
+    def to_attach(self, name: str) -> tuple[Path, bool]:
+        """A directory, which may be out of the agent's sight, and whether it is the agent's own."""
+        given, bounds = self._absolute(name), self.bounds
+        path = bounds.on_disk(bounds.follow(given))
+        if not path.is_dir():
+            path = real(given)
+        if bounds.access(path) == "hidden":
+            bounds.require(path)
+        # Attached by itself, a part of a git folder would lose the guards that it has now.
+        writable = bounds.access(path) == "write" and ".git" not in path.parts
+        attached = self.confinement is not None and str(path) in self.confinement.roots
+        return _existing(path), writable or attached
+
+    def _absolute(self, name: str) -> Path:
         if not name or re.search("[\0\ud800-\udc7f\udd00-\udfff]", name):
             raise HolonError("invalid", f"{name!r} is not a valid path.")
         path = Path(os.path.expanduser(name))
         # An absolute path needs no root, so an agent can leave a workspace that has vanished.
-        if not path.is_absolute():
-            path = self._base() / path
-        if follow or path.name == "..":
-            return Path(os.path.realpath(path))
-        return Path(os.path.realpath(path.parent), path.name)
-
-    def directory(self, name: str) -> Path:
-        path = self.resolve(name)
-        if not path.is_dir():
-            problem = "is not a directory" if path.exists() else "does not exist"
-            raise HolonError("not_found", f"{path} {problem}.", "Name an existing directory.")
-        return path
+        return path if path.is_absolute() else self._base() / path
 
     def _base(self) -> Path:
         if self.root is None:
-            return self.home.agent_home(self.agent_id)
+            return real(self.home.agent_home(self.agent_id))
         base = Path(os.path.expanduser(self.root))
         if not base.is_absolute():
             raise HolonError("invalid", f"The workspace {self.root!r} is not an absolute path.")
         if not base.is_dir():
             hint = "Restore it, or switch to another workspace."
             raise HolonError("not_found", f"The workspace {base} no longer exists.", hint)
+        if self.bounds.strict and real(base) != base:
+            hint = "Attach the directory that it leads to, or switch to another workspace."
+            raise HolonError("forbidden", f"The workspace {base} has become a symlink.", hint)
         return base
+
+
+def _existing(path: Path) -> Path:
+    if not path.is_dir():
+        problem = "is not a directory" if path.exists() else "does not exist"
+        raise HolonError("not_found", f"{path} {problem}.", "Name an existing directory.")
+    return path

@@ -27,7 +27,8 @@ import psutil
 
 from holon.jobs import Ending
 from holon.records import Record
-from holon_workers.host.supervisor import processes, record
+from holon_workers.host.masking import Secrets
+from holon_workers.host.supervisor import LEFT_RUNNING, processes, record
 
 RECHECK = 60.0 if sys.platform == "linux" else 5.0
 """Seconds between looks at a silent FIFO. macOS does not always report that its writer died."""
@@ -46,6 +47,7 @@ class End(Record):
 @dataclass(frozen=True)
 class Spool:
     path: Path
+    secrets: Secrets | None = None
 
     def has(self, name: str) -> bool:
         return (self.path / name).exists()
@@ -164,7 +166,39 @@ class Spool:
         return max((end for _, end in self.segments()), default=0)
 
     def output(self, offset: int, size: int) -> tuple[int, bytes]:
-        """Unbroken output and its offset: from `offset`, or from the first kept byte after it."""
+        """Unbroken output and its offset: from `offset`, or from the first kept byte after it.
+
+        Secrets are masked with a view of what lies on both sides, so no cut lets a part out.
+        """
+        start, data = self._stored(offset, size)
+        if not (data and self.secrets and (values := self.secrets.values())):
+            return start, data
+        margin = len(values[0])
+        lead = min(margin, start - self._resumed(start))
+        wanted = lead + len(data) + margin
+        begin, wide = self._stored(start - lead, wanted)
+        if begin != start - lead:  # The log has moved on since.
+            return self.output(offset, size)
+        masked = bytearray(self.secrets.mask_bytes(wide))
+        if begin and lead < margin and (cut := self.secrets.cut_off(wide, at_start=True)):
+            masked[:cut] = b"*" * cut
+        cut = self.secrets.cut_off(wide) if len(wide) < wanted else 0
+        if cut and not self._ends_at(begin + len(wide)):
+            masked[-cut:] = b"*" * cut
+        return start, bytes(masked[lead : lead + len(data)])
+
+    def _resumed(self, offset: int) -> int:
+        """Where the unbroken output that holds the offset begins."""
+        for start, end in reversed(self.segments()):
+            offset = start if start <= offset <= end else offset
+        return offset
+
+    def _ends_at(self, offset: int) -> bool:
+        ending = self.get("ending")
+        is_over = ending and not (LEFT_RUNNING.encode() in ending and self.supervised())
+        return bool(is_over) and self.total() == offset
+
+    def _stored(self, offset: int, size: int) -> tuple[int, bytes]:
         data = b""
         for start, end in self.segments():
             position = offset + len(data)

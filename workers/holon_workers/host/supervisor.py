@@ -1,22 +1,35 @@
 """Runs one command and records it in a spool folder, whatever becomes of the host worker.
 
-A script of the standard library alone: `supervisor.py FOLDER`, with its orders as JSON on stdin.
+A script of the standard library alone: `supervisor.py FOLDER`, with its orders marshalled on stdin.
 It detaches once the folder is marked as started. `spool.py` describes the folder and reads it.
+Every command waits for it to start, and `json`, `signal` and `contextlib` would double that time.
 """
 
+import _signal as signal  # type: ignore[import-not-found]
 import fcntl
-import json
+import marshal
 import os
 import select
-import signal
 import sys
 import termios
 import time
-from contextlib import suppress
+from _json import encode_basestring_ascii as quoted
 
 GRACE = 2.0
 """Seconds between TERM and KILL."""
 FIFOS = ("control", "wrote", "ended")
+LEFT_RUNNING = "It left processes running; stopping the task ends them."
+
+
+class suppress:
+    def __init__(self, *kinds: type[Exception]) -> None:
+        self.kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, trace: object) -> bool:
+        return isinstance(error, self.kinds)
 
 
 def processes(only: int | None = None) -> dict[int, tuple[int, str]]:
@@ -44,8 +57,8 @@ class Tree:
         self.births: dict[int, str] = {}
         self.kill_at = time.monotonic() + GRACE
 
-    def stop(self) -> bool:
-        """Send TERM, or KILL once the grace is over. Call it until it finds nothing left."""
+    def members(self) -> dict[int, str]:
+        """With their births, and without the caller."""
         table = processes()
         found = {pid for pid, birth in self.births.items() if table.get(pid, (0, ""))[1] == birth}
         for pid in table:
@@ -54,14 +67,18 @@ class Tree:
                     found.add(pid)
         while children := {pid for pid in table if table[pid][0] in found} - found:
             found |= children
-        found.discard(os.getpid())
+        return {pid: table[pid][1] for pid in found - {os.getpid()}}
+
+    def stop(self) -> bool:
+        """Send TERM, or KILL once the grace is over. Call it until it finds nothing left."""
+        found = self.members()
         # TERM goes out once, so that it spares what a handler starts in order to clean up.
         numbers = [] if self.births else [signal.SIGTERM, signal.SIGCONT]
         for number in [signal.SIGKILL] if time.monotonic() > self.kill_at else numbers:
             for pid in sorted(found):
                 with suppress(OSError):
                     os.kill(pid, number)
-        self.births |= {pid: table[pid][1] for pid in found}
+        self.births |= found
         return bool(found) and time.monotonic() < self.kill_at + GRACE
 
 
@@ -82,6 +99,16 @@ def sync_folder(path: str) -> None:
     with suppress(OSError):  # Some file systems cannot.
         os.fsync(descriptor)
     os.close(descriptor)
+
+
+def adopt_orphans() -> None:
+    import _ctypes
+
+    class Function(_ctypes.CFuncPtr):
+        _flags_ = _ctypes.FUNCFLAG_CDECL
+
+    prctl = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")  # type: ignore[attr-defined,arg-type]
+    Function(prctl)(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
 
 
 class Log:
@@ -115,7 +142,7 @@ class Log:
 
 class Supervisor:
     def __init__(self, orders: bytes, fifos: list[int]) -> None:
-        self.orders = json.loads(orders)
+        self.orders = marshal.loads(orders)
         self.control, self.wrote, self.ended = fifos
         self.log = Log(self.orders["cap"])
         self.output: int | None = None
@@ -141,9 +168,7 @@ class Supervisor:
     def spawn(self) -> None:
         if sys.platform == "linux":
             with suppress(ImportError, OSError):
-                import ctypes
-
-                ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER: adopt orphans.
+                adopt_orphans()
         if self.orders["tty"]:
             # The terminal is ours, so the shell's exit does not hang up on its background children.
             self.output, stdin = os.openpty()
@@ -162,7 +187,7 @@ class Supervisor:
             except Exception as error:
                 os.write(report, str(error).encode(errors="replace"))
             os._exit(127)
-        for descriptor in {report, stdin} - {self.stdout}:
+        for descriptor in {report, stdin, *self.orders["descriptors"]} - {self.stdout}:
             os.close(descriptor)
         if reason := os.read(failure, 2000):
             raise OSError(reason.decode(errors="replace"))
@@ -171,12 +196,15 @@ class Supervisor:
 
     def become_command(self, stdin: int) -> None:
         os.setpgid(0, pid := os.getpid())
-        record("process", json.dumps([pid, processes(pid)[pid][1]]).encode(), durable=False)
+        record("process", f"[{pid}, {quoted(processes(pid)[pid][1])}]".encode(), durable=False)
         if self.orders["tty"]:
             signal.signal(signal.SIGTTOU, signal.SIG_IGN)
             os.tcsetpgrp(stdin, pid)
         for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGQUIT, signal.SIGTTOU):
             signal.signal(number, signal.SIG_DFL)
+        if self.orders["tty"] and self.orders["has_monitor"]:
+            for number in (signal.SIGINT, signal.SIGQUIT):  # The sandbox gives them back.
+                signal.signal(number, signal.SIG_IGN)
         for target, source in enumerate((stdin, self.stdout, self.stdout)):
             os.dup2(source, target)
         os.chdir(self.orders["workdir"])
@@ -211,8 +239,8 @@ class Supervisor:
                 if not verdict and code and now - self.signalled < 10:
                     verdict = "interrupted", "It was ended from outside, as by a shutdown."
                 status, detail = verdict or ("completed" if code == 0 else "failed", "")
-                left = "It left processes running; stopping the task ends them." * (not gone)
-                self.end(status, code, detail, left, self.log.lost)
+                left = not gone and len(Tree(os.getpid()).members()) > self.orders["has_init"]
+                self.end(status, code, detail, LEFT_RUNNING * left, self.log.lost)
                 reported, deadline = True, float("inf")
             if gone:
                 return
@@ -264,8 +292,9 @@ class Supervisor:
         return []
 
     def end(self, status: str, code: int | None, *details: str) -> None:
-        ending = {"status": status, "exit_status": code, "detail": " ".join(filter(None, details))}
-        record("ending", json.dumps({"at": time.time(), "ending": ending}).encode())
+        said, number = quoted(" ".join(filter(None, details))), "null" if code is None else code
+        ending = f'{{"status": "{status}", "exit_status": {number}, "detail": {said}}}'
+        record("ending", f'{{"at": {time.time()}, "ending": {ending}}}'.encode())
         os.write(self.ended, b".")
 
 
@@ -286,7 +315,8 @@ def main() -> None:
     supervisor = Supervisor(orders, [os.open(name, os.O_RDWR | os.O_NONBLOCK) for name in FIFOS])
     if supervisor.orders["input"]:
         os.makedirs("input", exist_ok=True)
-    record("started", json.dumps({"at": time.time(), "tty": supervisor.orders["tty"]}).encode())
+    tty = "true" if supervisor.orders["tty"] else "false"
+    record("started", f'{{"at": {time.time()}, "tty": {tty}}}'.encode())
     if not os.fork():
         os.setsid()
         supervisor.run()

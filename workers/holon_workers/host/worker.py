@@ -54,7 +54,7 @@ async def serve(bus: Bus, home: Home, host: str, stop: asyncio.Event) -> None:
         handlers = Handlers()
         for part in PARTS:
             handlers |= await stack.enter_async_context(part.serve(bus, home, host))
-        machine = Machine(home, show, handlers=handlers)
+        machine = Machine(home, show, handlers=handlers, settings=bus.settings)
         await stack.enter_async_context(bus.answering(layout.host_reads(host), Read, machine.read))
         jobs = Consumer(bus.connection, layout.jobs_queue(host), work_on)
         async with until(stop, jobs.run()):

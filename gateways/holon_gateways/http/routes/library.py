@@ -1,7 +1,8 @@
-"""Templates and skills. `host` defaults to the agent's, else to `local`."""
+"""Templates, skills and the sandbox. `host` defaults to the agent's, else to `local`."""
 
 from fastapi import APIRouter
 
+from holon.jobs import SandboxState
 from holon.library import Changes, Problem, Skill, Source, Template, TemplateInfo
 from holon_gateways.http.bodies import Name, Strict
 from holon_gateways.http.gateway import AGENT, CONTROL, Holon
@@ -121,3 +122,9 @@ async def library_problems(
 ) -> list[Problem]:
     """Broken skills and templates: an agent's, a host's, or else those of all agents and hosts."""
     return await holon.library.problems(agent_id, host)
+
+
+@router.get("/api/hosts/{host}/sandbox")
+async def sandbox(holon: Holon, host: str) -> SandboxState:
+    """Which modes of sandbox work on a host, and what to install if some do not."""
+    return await holon.library.sandbox(host)

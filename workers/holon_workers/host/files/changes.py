@@ -20,10 +20,13 @@ def prepare(
 ) -> tuple[dict[Path, File | None], str]:
     if isinstance(action, ApplyPatch):
         try:
-            return apply_patch(parse(action.patch), place.resolve, load)
+            files, said = apply_patch(parse(action.patch), place.resolve, load)
+            for path in files:
+                place.bounds.require(path, write=True)
+            return files, said
         except HolonError as error:
             raise HolonError(error.code, f"No file was changed. {error}") from None
-    path = place.resolve(action.path)
+    path = place.resolve(action.path, write=True)
     file = load(path)
     if file and file.link:
         raise HolonError("invalid", f"{path} is a loop of symlinks.")

@@ -1,19 +1,18 @@
-"""Loads files, and changes several of them together or not at all."""
+"""Loads files, and changes several of them together or not at all. Paths must be real ones."""
 
 import contextlib
 import os
 import secrets
-import shutil
 import stat
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from holon.records import HolonError
-from holon_workers.host.supervisor import sync_folder
+from holon_workers.host.files import direct
 
 EDIT_BYTES = 32_000_000
-SPECIAL = {stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket", stat.S_IFDIR: "a directory"}
 
 
 @dataclass(frozen=True)
@@ -26,28 +25,22 @@ class File:
     """None for a new file, whose mode the umask then narrows."""
 
 
-def require_regular(path: Path, mode: int) -> None:
-    if not stat.S_ISREG(mode):
-        kind = SPECIAL.get(stat.S_IFMT(mode), "a device")
-        raise HolonError("invalid", f"{path} is {kind}, not a regular file.")
-
-
 def load(path: Path) -> File | None:
     """None where there is no file, though there may be a directory."""
     try:
-        status = path.lstat()
+        status = direct.call(os.lstat, path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     if stat.S_ISDIR(status.st_mode):
         return None
     if stat.S_ISLNK(status.st_mode):
-        return File(os.fsencode(os.readlink(path)), link=True)
-    require_regular(path, status.st_mode)
+        return File(os.fsencode(direct.call(os.readlink, path)), link=True)
+    direct.require_regular(path, status.st_mode)
     if status.st_size > EDIT_BYTES:
         problem = f"{path} is over {EDIT_BYTES} bytes, the limit of the file tools."
         raise HolonError("too_large", problem, "Change it with a command.")
     owner = status.st_uid, status.st_gid
-    return File(path.read_bytes(), stat.S_IMODE(status.st_mode), owner=owner)
+    return File(direct.read(path, EDIT_BYTES), stat.S_IMODE(status.st_mode), owner=owner)
 
 
 def commit(files: Mapping[Path, File | None]) -> None:
@@ -72,19 +65,21 @@ def commit(files: Mapping[Path, File | None]) -> None:
                     raise PermissionError(0, "It is read-only")
                 drafts[path] = _draft(spare(path), file)
         for path in [path for path in files if path not in drafts]:
-            undo.append(_moving(path.rename(spare(path)), path))
+            direct.move(path, aside := spare(path))
+            undo.append(partial(direct.move, aside, path))
         for path, draft in drafts.items():
             _make_room(path, undo)
             if os.path.lexists(path):
                 backup = spare(path)
                 try:
-                    os.link(path, backup, follow_symlinks=False)
+                    direct.link(path, backup)
                 except (OSError, NotImplementedError):
-                    shutil.copy2(path, backup, follow_symlinks=False)
-                draft.replace(path)
-                undo.append(_moving(backup, path))
+                    _draft(backup, load(path) or File(b""))
+                direct.move(draft, path)
+                undo.append(partial(direct.move, backup, path))
             else:
-                undo.append(draft.replace(path).unlink)
+                direct.move(draft, path)
+                undo.append(partial(direct.call, os.unlink, path))
     except OSError as error:
         state = "No file was changed."
         for step in reversed(undo):
@@ -97,21 +92,20 @@ def commit(files: Mapping[Path, File | None]) -> None:
     finally:
         for leftover in spares:
             with contextlib.suppress(OSError):
-                leftover.unlink()
+                direct.call(os.unlink, leftover)
     for folder in {path.parent for path in files}:
         with contextlib.suppress(OSError):
-            sync_folder(str(folder))
-
-
-def _moving(source: Path, target: Path) -> Callable[[], object]:
-    return lambda: source.replace(target)
+            direct.sync(folder)
 
 
 def _draft(path: Path, file: File) -> Path:
     if file.link:
-        path.symlink_to(os.fsdecode(file.data))
+        with direct.beside(path) as folder:
+            os.symlink(file.data, path.name, dir_fd=folder)
         return path
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, file.mode), "wb") as draft:
+    with open(
+        direct.descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, file.mode), "wb"
+    ) as draft:
         draft.write(file.data)
         draft.flush()
         if file.owner:
@@ -128,9 +122,9 @@ def _make_room(path: Path, undo: list[Callable[[], object]]) -> None:
         if not folder.is_dir():
             if os.path.lexists(folder):
                 raise NotADirectoryError(0, f"{folder} is not a directory")
-            folder.mkdir()
-            undo.append(folder.rmdir)
+            direct.call(os.mkdir, folder)
+            undo.append(partial(direct.call, os.rmdir, folder))
     if path.is_dir() and not path.is_symlink():
         for name, _, _ in os.walk(path, topdown=False):
-            os.rmdir(name)
-            undo.append(Path(name).mkdir)
+            direct.call(os.rmdir, Path(name))
+            undo.append(partial(direct.call, os.mkdir, Path(name)))

@@ -13,7 +13,7 @@ import aiofiles.os
 
 from holon.jobs import RESULT_CHARS, Outcome, ReadFile
 from holon.records import HolonError
-from holon_workers.host.files.disk import require_regular
+from holon_workers.host.files import direct
 from holon_workers.host.files.encoding import Encoding, shown, text_encoding
 from holon_workers.host.files.lines import bare, separator
 from holon_workers.host.paths import Place
@@ -30,18 +30,17 @@ async def read_file(place: Place, query: ReadFile) -> Outcome:
         raise HolonError("invalid", "offset and limit count lines from 1.")
     path, first = await asyncio.to_thread(place.resolve, query.path), max(query.offset, 1)
     if await aiofiles.os.path.isdir(path):
-        listing = await _page(_entries(path, first), query.limit, "{1}", "entries")
+        listing = await _page(place, _entries(path, first), query.limit, "{1}", "entries")
         return Outcome(text=f"[A directory.]\n{listing}" if listing else "[An empty directory.]")
     try:
-        require_regular(path, (await aiofiles.os.stat(path)).st_mode)
+        async with aiofiles.open(path, "rb", opener=direct.opener) as file:
+            sample = await file.read(CHUNK) or b""
     except FileNotFoundError:
         raise await asyncio.to_thread(missing, path) from None
-    async with aiofiles.open(path, "rb", opener=_without_blocking) as file:
-        sample = await file.read(CHUNK) or b""
     if len(sample) == CHUNK:
         sample = sample[: sample.rfind(b"\n") // 4 * 4] or sample
     encoding = await asyncio.to_thread(text_encoding, sample, str(path))
-    text = await _page(_lines(path, encoding, first), query.limit, "{0:>6}\t{1}", "lines")
+    text = await _page(place, _lines(path, encoding, first), query.limit, "{0:>6}\t{1}", "lines")
     if not encoding.name.startswith("utf"):
         text += f"\n[Not UTF-8: read as {encoding.name}, which is a guess.]"
     return Outcome(text=text or "[The file is empty.]")
@@ -50,23 +49,19 @@ async def read_file(place: Place, query: ReadFile) -> Outcome:
 def missing(path: Path) -> HolonError:
     if path.is_dir():
         return HolonError("invalid", f"{path} is a directory, not a file.")
-    names = os.listdir(path.parent)[:5000] if path.parent.is_dir() else []
+    names = direct.names(path.parent)[:5000] if path.parent.is_dir() else []
     alike = difflib.get_close_matches(path.name, names, 3)
     hint = f"Did you mean {' or '.join(alike)}?" if alike else "Check the path."
     return HolonError("not_found", f"{path} does not exist.", hint)
 
 
-def _without_blocking(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NONBLOCK)
-
-
-async def _page(rows: Rows, limit: int | None, form: str, unit: str) -> str:
+async def _page(place: Place, rows: Rows, limit: int | None, form: str, unit: str) -> str:
     page: list[str] = []
     size, width = 0, ROOM - 300 if limit == 1 else LINE_BYTES
     async with contextlib.aclosing(rows):
         async for number, line in rows:
             if len(data := shown(line).encode()) > width:
-                line = data[:width].decode(errors="ignore")
+                line = place.secrets.mask_bytes(data)[:width].decode(errors="ignore")
                 way = "a command such as cut" if limit == 1 else f"offset={number}, limit=1"
                 line += f" [... cut after {len(line)} characters; read more of it with {way}]"
             row = form.format(number, shown(line))
@@ -80,7 +75,7 @@ async def _page(rows: Rows, limit: int | None, form: str, unit: str) -> str:
 
 async def _entries(path: Path, first: int) -> Rows:
     def names() -> list[str]:
-        return sorted(name + "/" * os.path.isdir(path / name) for name in os.listdir(path))
+        return sorted(name + "/" * os.path.isdir(path / name) for name in direct.names(path))
 
     entries = await asyncio.to_thread(names)
     _check_offset(first, len(entries), "entries")
@@ -89,10 +84,10 @@ async def _entries(path: Path, first: int) -> Rows:
 
 
 async def _lines(path: Path, encoding: Encoding, first: int) -> Rows:
-    """Holds one chunk at a time, and no more of a line than could be shown."""
+    """Holds one chunk at a time, and little more of a line than could be shown."""
     decoder = codecs.getincrementaldecoder(encoding.name)("replace")
     number, rest, at = 1, "", ""
-    async with aiofiles.open(path, "rb", opener=_without_blocking) as file:
+    async with aiofiles.open(path, "rb", opener=direct.opener) as file:
         while data := await file.read(CHUNK):
             text = decoder.decode(data)
             if not at:
@@ -101,10 +96,10 @@ async def _lines(path: Path, encoding: Encoding, first: int) -> Rows:
                 number, rest = number + count, text[-1:].strip(at)
                 continue
             *ended, rest = (rest + text).split(at)
-            rest = rest[:ROOM]
+            rest = rest[: 2 * ROOM]
             for line in ended:
                 if number >= first:
-                    yield number, bare(line[:ROOM])
+                    yield number, bare(line[: 2 * ROOM])
                 number += 1
     rest += decoder.decode(b"", final=True)
     _check_offset(first, number - (not rest), "lines")

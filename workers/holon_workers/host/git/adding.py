@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from holon.jobs import Outcome
@@ -16,6 +17,10 @@ from holon_workers.host.paths import Place
 
 
 async def add(place: Place, action: AddWorktree, begin: Begin) -> Outcome:
+    if place.confinement and place.confinement.sandbox == "read-only":
+        raise HolonError(
+            "forbidden", "A worktree changes its repository, and the sandbox is read-only."
+        )
     async with (await _source(place, action)).alone() as git:
         branch = await branches.local_name(git, action.branch)
         folder = worktrees_folder(place) / (place.agent_id + ("" if action.thread else ".children"))
@@ -23,6 +28,7 @@ async def add(place: Place, action: AddWorktree, begin: Begin) -> Outcome:
         repository = Path(await git.maybe("rev-parse", "--show-toplevel") or checkouts[0].path)
         if repository.is_relative_to(worktrees_folder(place)):
             repository = checkouts[0].path
+        await asyncio.to_thread(_require_own, place, repository)
         label = re.sub(r"[^A-Za-z0-9_]+", "-", f"{repository.name} {branch}")[:60].strip("-")
         path = folder / derive_id(label or "worktree", await git.store(), branch)[:-10]
         # During a rebase or a bisection a checkout is on no branch.
@@ -33,7 +39,7 @@ async def add(place: Place, action: AddWorktree, begin: Begin) -> Outcome:
             path = _unused(path, checkouts)
             text = await _check_out(git, path, branch, action)
         elif _is_ours(found, folder, action):
-            path, text = found.path, await _reused(git.at(found.path), branch, action)
+            path, text = found.path, await _reused(git.granted(found.path), branch, action)
         else:
             problem = f"{branch} is checked out at {found.path}, and git allows one checkout of it."
             hint = f'For one of your own, give a new branch name and base_ref="{branch}".'
@@ -46,9 +52,7 @@ async def _source(place: Place, action: AddWorktree) -> Git:
     root = place.root
     if root in action.known and not Path(root).is_dir():
         root = action.known[root]
-    git = Git(
-        place, await asyncio.to_thread(Place(place.home, place.agent_id, root).directory, ".")
-    )
+    git = Git(place, await asyncio.to_thread(replace(place, root=root).directory, "."))
     try:
         await git.store()
     except GitError as error:
@@ -59,8 +63,20 @@ async def _source(place: Place, action: AddWorktree) -> Git:
     return git
 
 
+def _require_own(place: Place, repository: Path) -> None:
+    """The agent will be given it, and git's answer came from files that the agent may write."""
+    if (given := place.confinement) is None or not place.bounds.strict:
+        return
+    if str(repository) in given.repositories:
+        return
+    if place.to_attach(str(repository)) != (repository, True):
+        problem = f"The repository {repository} is not inside the sandbox."
+        raise HolonError("forbidden", problem, "Attach it with AttachWorkspace.")
+
+
 def _is_ours(checkout: Checkout, folder: Path, action: AddWorktree) -> bool:
-    return checkout.path.parent == folder or str(checkout.path) in action.known
+    path = checkout.path
+    return (path.parent == folder and path.name != "..") or str(path) in action.known
 
 
 async def _cleared(git: Git, folder: Path, action: AddWorktree) -> list[Checkout]:
@@ -85,9 +101,10 @@ def _unused(path: Path, checkouts: list[Checkout]) -> Path:
 
 
 async def _check_out(git: Git, path: Path, branch: str, action: AddWorktree) -> str:
+    path.parent.mkdir(exist_ok=True)
     if await branches.exists(git, branch):
-        await git.run("worktree", "add", "--quiet", "--", str(path), branch)
-        return f"Checked out {branch}.{await _standing(git.at(path), action)}"
+        await git.tend("add", "--quiet", "--", str(path), branch, folder=path.parent)
+        return f"Checked out {branch}.{await _standing(git.granted(path), action)}"
     start, warning = None, ""
     # A child's branch is always new, so no remote is asked for it.
     if action.base_ref is None and action.thread:
@@ -95,10 +112,10 @@ async def _check_out(git: Git, path: Path, branch: str, action: AddWorktree) -> 
     start = start or await branches.base(git, action.base_ref)
     await git.run("branch", "--no-track", "--", branch, start.revision)
     if start.tracked:
-        # It fails in a clone of a single branch, which is no reason to go without the checkout.
+        # It fails in a clone of one branch, and where the sandbox keeps the config read-only.
         await git.maybe("branch", f"--set-upstream-to={start.revision}", "--", branch)
-    await git.run("worktree", "add", "--quiet", "--", str(path), branch)
-    return f"Checked out {branch} {start.told}. {await _head(git.at(path))}{warning}"
+    await git.tend("add", "--quiet", "--", str(path), branch, folder=path.parent)
+    return f"Checked out {branch} {start.told}. {await _head(git.granted(path))}{warning}"
 
 
 async def _reused(git: Git, branch: str, action: AddWorktree) -> str:

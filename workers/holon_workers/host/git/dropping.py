@@ -4,14 +4,17 @@ import asyncio
 import logging
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from holon.jobs import Outcome
+from holon.policy import Confinement
 from holon.records import HolonError
 from holon.worktrees import DropWorktree
 from holon_workers.host.git.repository import Git, GitError, worktrees_folder
 from holon_workers.host.once import Begin
 from holon_workers.host.paths import Place
+from holon_workers.host.sandbox import wrapping
 
 log = logging.getLogger(__name__)
 
@@ -26,18 +29,19 @@ _UNDER_WAY = {
 
 
 async def drop(place: Place, action: DropWorktree, begin: Begin) -> Outcome:
-    path = place.resolve(action.path)
+    path = await asyncio.to_thread(replace(place, confinement=None).resolve, action.path)
     if path.parent.parent != worktrees_folder(place):
         raise HolonError("forbidden", f"{path} is not a worktree that Holon manages.")
+    place = await asyncio.to_thread(_confined, place, action)
     # Moved aside in one step, so that a crash never leaves half a checkout that looks edited.
     aside = path.with_name(f".removing.{path.name}")
     try:
         if path.exists():
-            reasons = await _remove(Git(place, path), aside)
+            reasons = await _remove(Git(place, path).granted(path), aside)
         else:
             reasons = []
             if action.repository:
-                await _unregister(Git(place, place.resolve(action.repository)), path)
+                await _unregister(Git(place, Path(action.repository)), path)
     except GitError as error:
         reasons = [f"git cannot tell what it holds ({error})"]
     if reasons:
@@ -46,6 +50,16 @@ async def drop(place: Place, action: DropWorktree, begin: Begin) -> Outcome:
         return Outcome(ok=False, text=text)
     await asyncio.to_thread(shutil.rmtree, aside, ignore_errors=True)
     return Outcome(text=f"Removed the worktree {path}. Its branch stays.")
+
+
+def _confined(place: Place, action: DropWorktree) -> Place:
+    """The job of a deleted agent names no policy, so the worst is assumed of what it left."""
+    given = place.for_upkeep().confinement
+    if given is None and not wrapping.problem(True):
+        given = Confinement(sandbox="workspace")
+    if given and action.repository:
+        given = given.but(repositories=(*given.repositories, action.repository))
+    return replace(place, confinement=given)
 
 
 async def _remove(git: Git, aside: Path) -> list[str]:

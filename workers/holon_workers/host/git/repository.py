@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import fcntl
 import os
+import shutil
 import signal
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
@@ -11,9 +12,10 @@ from pathlib import Path
 
 from holon.records import HolonError, derive_id
 from holon.text import clip
-from holon_workers.host.launch import PRIVATE, UNATTENDED
+from holon_workers.host.environment import environment
 from holon_workers.host.once import locked
 from holon_workers.host.paths import Place
+from holon_workers.host.sandbox.wrapping import Wrapped, wrapped
 
 SECONDS = 600
 _ELSEWHERE = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_NAMESPACE")
@@ -37,7 +39,7 @@ class Checkout:
 
 @dataclass(frozen=True)
 class Git:
-    """Git in one directory."""
+    """Git in one directory, inside the sandbox of the agent, whose config it may be obeying."""
 
     place: Place
     directory: Path
@@ -47,38 +49,75 @@ class Git:
     def at(self, directory: Path) -> "Git":
         return replace(self, directory=directory)
 
-    async def run(self, *args: str, seconds: float = SECONDS) -> str:
-        """Its output. Every git process starts here."""
-        env = {k: v for k, v in os.environ.items() if k not in PRIVATE + _ELSEWHERE}
-        env |= UNATTENDED | _NO_PROMPTS | {"LC_ALL": "C", "GIT_OPTIONAL_LOCKS": "0"}
-        # A repository round HOLON_HOME, such as one of dotfiles, is not the agent's.
-        env["GIT_CEILING_DIRECTORIES"] = os.path.realpath(self.place.home.path)
-        options = [part for setting in _CONFIG for part in ("-c", setting)]
-        try:
+    def granted(self, directory: Path) -> "Git":
+        """In a checkout that Holon has made for the agent, which may not have attached it yet."""
+        place = self.place
+        if given := place.confinement:
+            place = replace(place, confinement=given.but(roots=(*given.roots, str(directory))))
+        return replace(self, place=place, directory=directory)
+
+    async def run(self, *args: str, seconds: float = SECONDS, opened: tuple[Path, ...] = ()) -> str:
+        """Its output. Every git process starts here. This one may also write to `opened`."""
+        with contextlib.ExitStack() as stack:
+            env, inside = await asyncio.to_thread(self._prepare, stack, args, opened)
             process = await asyncio.create_subprocess_exec(
-                *("git", "-C", str(self.directory), *options, *args),
+                *inside.argv,
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.PIPE,
                 env=env,
+                cwd="/",
                 start_new_session=True,
-                pass_fds=() if self.lock is None else (self.lock,),
+                pass_fds=inside.descriptors + (() if self.lock is None else (self.lock,)),
             )
-        except FileNotFoundError:
-            raise HolonError("unavailable", "git is not installed on this host.") from None
         try:
             out, err = await asyncio.wait_for(process.communicate(), seconds)
         except TimeoutError:
             raise GitError(f"git {args[0]} did not finish in {seconds:g} s.") from None
         finally:
-            if process.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(ProcessLookupError):
+                if process.returncode is None:
                     os.killpg(process.pid, signal.SIGTERM)
-                await process.wait()
+                    await process.wait()
+                elif inside.has_init:  # Nothing that a filter started keeps what was opened.
+                    os.killpg(process.pid, signal.SIGKILL)
         if process.returncode:
             said = clip(err.decode(errors="replace").strip(), 1000)
             raise GitError(f"git {args[0]} failed: {said or process.returncode}")
         return os.fsdecode(out).removesuffix("\n")
+
+    def _prepare(
+        self, stack: contextlib.ExitStack, args: tuple[str, ...], opened: tuple[Path, ...]
+    ) -> tuple[dict[str, str], Wrapped]:
+        place, top = self.place, self.place.home.path.resolve()
+        if self.directory.parents[:2][-1:] == (top / "clones" / place.agent_id,):
+            place = replace(self, place=place.for_upkeep()).granted(self.directory).place
+            # Neither of these runs a program.
+            opened += (self.directory,) * (args[0] in ("init", "config"))
+        # Its bounds are made anew, since an earlier call may have made or moved a checkout.
+        place = replace(place)
+        env = {k: v for k, v in environment(place).items() if k not in _ELSEWHERE}
+        env |= _NO_PROMPTS | {"LC_ALL": "C", "GIT_OPTIONAL_LOCKS": "0"}
+        # A repository round HOLON_HOME, such as one of dotfiles, is not the agent's.
+        env["GIT_CEILING_DIRECTORIES"] = str(top)
+        if not (git := shutil.which("git")):
+            raise HolonError("unavailable", "git is not installed on this host.")
+        options = [part for setting in _CONFIG for part in ("-c", setting)]
+        command = [
+            str(Path(git).parent.resolve() / "git"),
+            "-C",
+            str(self.directory),
+            *options,
+            *args,
+        ]
+        return env, stack.enter_context(wrapped(place.bounds.opened(opened), command))
+
+    async def tend(self, *args: str, folder: Path | None = None) -> None:
+        """`git worktree`, which changes the list of checkouts, and may make one in `folder`."""
+        store = await self.store()
+        is_own = await asyncio.to_thread(lambda: self.place.bounds.access(store) == "write")
+        opened = [store / "worktrees"] * is_own + ([folder] if folder else [])
+        await self.run("worktree", *args, opened=tuple(opened))
 
     async def maybe(self, *args: str) -> str | None:
         """For a question to which failure is the answer "no"."""
@@ -105,7 +144,7 @@ class Git:
 
     async def unregister(self, path: Path) -> None:
         """For a checkout whose folder is gone. `worktree prune` would take the user's too."""
-        await self.run("worktree", "remove", "--force", "--force", str(path))
+        await self.tend("remove", "--force", "--force", str(path))
 
     @contextlib.asynccontextmanager
     async def alone(self) -> AsyncIterator["Git"]:

@@ -30,13 +30,13 @@ async def read_guidance(place: Place, query: ReadGuidance) -> Outcome:
 
 
 def _guidance(place: Place, query: ReadGuidance) -> Guidance:
-    home, edited = homes.path_of(place), None
+    place, edited = place.for_upkeep(), None
     problems: list[str] = []
     if homes.prepare(place, query.home, problems) and query.plan:
         with texts.skipping(problems):
-            edited = plans.mirror(home, query.plan, problems, report=True)
+            edited = plans.mirror(place, query.plan, problems, report=True)
     return Guidance(
-        agent_home=shown(str(home)),
+        agent_home=shown(str(place.agent_home)),
         sections=tuple(sections.gather(place, query.limit, problems)),
         edited_plan=edited,
         problems=tuple(map(shown, dict.fromkeys(problems)))[:MAX_PROBLEMS],
@@ -45,14 +45,14 @@ def _guidance(place: Place, query: ReadGuidance) -> Guidance:
 
 async def mirror_plan(place: Place, action: MirrorPlan, begin: Begin) -> Outcome:
     async with homes.held(place):
-        home = place.home.agent_home(place.agent_id)
-        await asyncio.to_thread(plans.mirror, home, action, [], report=False)
+        place.home.agent_home(place.agent_id)
+        await asyncio.to_thread(plans.mirror, place.for_upkeep(), action, [], report=False)
     return Outcome()
 
 
 async def retire_home(place: Place, action: RetireHome, begin: Begin) -> Outcome:
     async with homes.held(place):
-        target = await asyncio.to_thread(homes.retire, place, action.born)
+        target = await asyncio.to_thread(homes.retire, place.for_upkeep(), action.born)
     if target is None:
         return Outcome(text=f"{place.agent_id} had no AgentHome.")
     return Outcome(text=f"Moved the AgentHome to {target}.", directory=str(target))

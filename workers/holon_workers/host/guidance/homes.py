@@ -5,6 +5,8 @@ later one with the same name, in whichever order the two are heard of.
 """
 
 import contextlib
+import shutil
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import BinaryIO
@@ -13,10 +15,11 @@ from pydantic import AwareDatetime
 
 from holon.guidance import PrepareHome
 from holon.records import Record
-from holon_workers.host.files import disk
+from holon_workers.host.files import direct, disk
 from holon_workers.host.library import folders, templates, texts
 from holon_workers.host.once import locked
 from holon_workers.host.paths import Place
+from holon_workers.host.sandbox import layout
 
 MARK = ".holon/home.json"
 FOLDERS = ("memory", "notes", "skills", "work-items")
@@ -33,73 +36,78 @@ def held(place: Place) -> contextlib.AbstractAsyncContextManager[BinaryIO]:
     return locked(place.home.folder("locks") / f"home-{place.agent_id}")
 
 
-def path_of(place: Place) -> Path:
-    return place.home.path / "agents" / place.agent_id
-
-
 def prepare(place: Place, wish: PrepareHome, problems: list[str]) -> bool:
     """False if the home is a later agent's: the request is a late one, and must change nothing."""
-    home = path_of(place)
-    mark = _mark(home)
+    home, mark = place.agent_home, _mark(place)
     if mark and mark.born > wish.born:
         problems.append(f"{home} belongs to a later agent of this name.")
         return False
     if mark and mark.born < wish.born:
-        folders.discard(place.home, home)
+        _discard(place)
+        place = replace(place)  # Its bounds are made anew.
         mark = None
     if not (mark and mark.laid_out):
         # What fails here is tried again on the next turn.
         with texts.skipping(problems):
             place.home.agent_home(place.agent_id)
             if not mark:
-                _write_mark(home, Mark(born=wish.born))
+                _write_mark(place, Mark(born=wish.born))
             if wish.template:
                 _apply(place, wish.template, problems)
-            _lay_out(home, problems)
-            _write_mark(home, Mark(born=wish.born, laid_out=True))
+            _lay_out(place, problems)
+            _write_mark(place, Mark(born=wish.born, laid_out=True))
     return True
 
 
 def retire(place: Place, born: datetime | None) -> Path | None:
     """Where the home went, if it was that agent's."""
-    home = path_of(place)
-    mark = _mark(home)
-    if home.exists() and (mark.born if mark else None) == born:
-        return folders.discard(place.home, home)
+    mark = _mark(place)
+    if place.agent_home.exists() and (mark.born if mark else None) == born:
+        return _discard(place)
     return None
 
 
-def _mark(home: Path) -> Mark | None:
+def _discard(place: Place) -> Path:
+    shutil.rmtree(layout.scratch(place.home, place.agent_id), ignore_errors=True)
+    return folders.discard(place.home, place.agent_home.parent.resolve() / place.agent_id)
+
+
+def _mark(place: Place) -> Mark | None:
     """A home whose mark is damaged is adopted, like one that has none."""
     with contextlib.suppress(ValueError), texts.skipping([]):
-        return Mark.model_validate_json(texts.read_whole(home / MARK))
+        return Mark.model_validate_json(texts.read_whole(place.agent_home / MARK, place))
     return None
 
 
-def _write_mark(home: Path, mark: Mark) -> None:
-    disk.commit({home / MARK: disk.File(mark.model_dump_json().encode())})
+def _write_mark(place: Place, mark: Mark) -> None:
+    path = _new(place, place.agent_home / MARK)
+    disk.commit({path: disk.File(mark.model_dump_json().encode())})
+
+
+def _new(place: Place, path: Path) -> Path:
+    return place.resolve(path, follow=False, write=True)
 
 
 def _apply(place: Place, template_id: str, problems: list[str]) -> None:
     """Each file or skill arrives whole, and only where the home has none of that name."""
-    source, home = Path(templates.find(place.home, template_id).path), path_of(place)
+    source, home = Path(templates.find(place.home, template_id).path), place.agent_home
     with folders.scratch(place.home) as scratch:
         folders.copy(source, staged := scratch / "template", source, problems)
         for entry in sorted(staged.iterdir()):
             if entry.name.lower() == "template.toml":
                 continue
             if not (own := texts.find(home, entry.name)):
-                folders.put(place.home, entry, home / entry.name)
+                folders.put(place.home, entry, _new(place, home / entry.name))
             elif own.is_dir() and entry.is_dir():
                 for inner in sorted(entry.iterdir()):
                     if not texts.find(own, inner.name):
-                        folders.put(place.home, inner, own / inner.name)
+                        folders.put(place.home, inner, _new(place, own / inner.name))
 
 
-def _lay_out(home: Path, problems: list[str]) -> None:
+def _lay_out(place: Place, problems: list[str]) -> None:
     for name in FOLDERS:
         with texts.skipping(problems):
-            texts.locate(home, name).mkdir(exist_ok=True)
+            direct.make_folder(_new(place, texts.locate(place.agent_home, name)))
     for parts in FILES:
-        with contextlib.suppress(FileExistsError, NotADirectoryError):
-            texts.locate(home, *parts).touch(exist_ok=False)
+        with texts.skipping(problems), contextlib.suppress(FileExistsError, NotADirectoryError):
+            direct.create(_new(place, texts.locate(place.agent_home, *parts)))

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from holon.guidance import MirrorPlan
 from holon.records import HolonError, Record
-from holon_workers.host.files import disk
+from holon_workers.host.files import direct, disk
 from holon_workers.host.library import texts
-from holon_workers.host.paths import folder_name
+from holon_workers.host.paths import Place, folder_name
 
 NOTE = ".mirrored.json"
 KEPT = "plan.edited-"
@@ -26,29 +26,30 @@ class Mirrored(Record):
     """The digest of the edit that was last handed over, which the record may since have taken."""
 
 
-def mirror(home: Path, wish: MirrorPlan, problems: list[str], report: bool) -> str | None:
+def mirror(place: Place, wish: MirrorPlan, problems: list[str], report: bool) -> str | None:
     """The file's text, if only the file has changed."""
-    folder = texts.locate(home, "work-items") / folder_name(wish.work_item_id)
-    last, edited = _last(folder), None
+    items = texts.locate(place.agent_home, "work-items")
+    folder = place.resolve(items / folder_name(wish.work_item_id), write=True)
+    last, edited = _last(place, folder), None
     if wish.revision >= last.revision:
-        edited = _reconcile(folder, wish, last, problems, report)
+        edited = _reconcile(place, folder, wish, last, problems, report)
     problems += [
         f"{folder / name} is an edit of plan.md that was not taken in, since the plan changed "
         "too. Merge it into plan.md, and delete it."
-        for name in texts.names(folder)
+        for name in texts.names(folder, place)
         if name.startswith(KEPT)
     ]
     return edited
 
 
 def _reconcile(
-    folder: Path, wish: MirrorPlan, last: Mirrored, problems: list[str], report: bool
+    place: Place, folder: Path, wish: MirrorPlan, last: Mirrored, problems: list[str], report: bool
 ) -> str | None:
-    path, record = texts.locate(folder, "plan.md"), _digest(wish.plan)
+    path, record = texts.locate(folder, "plan.md"), _digest(place.secrets.mask(wish.plan))
     record_changed = record not in (last.digest, last.reported)
     now, edited = Mirrored(revision=wish.revision, digest=record), None
     try:
-        text = texts.read_whole(path) if path.exists() else None
+        text = place.secrets.mask(texts.read_whole(path, place)) if path.exists() else None
         written = None if text is None else _digest(text)
     except HolonError as error:
         if not record_changed:
@@ -70,16 +71,16 @@ def _reconcile(
     return edited
 
 
-def _last(folder: Path) -> Mirrored:
+def _last(place: Place, folder: Path) -> Mirrored:
     with contextlib.suppress(ValueError), texts.skipping([]):
-        return Mirrored.model_validate_json(texts.read_whole(folder / NOTE))
+        return Mirrored.model_validate_json(texts.read_whole(folder / NOTE, place))
     return Mirrored(revision=0, digest=_digest(""))
 
 
 def _keep(path: Path, number: int) -> None:
     while os.path.lexists(kept := path.with_name(f"{KEPT}{number}.md")):
         number += 1
-    path.rename(kept)
+    direct.move(path, kept)
 
 
 def _digest(text: str) -> str:

@@ -43,7 +43,7 @@ async def answer(home: Home, request: Request) -> Answer:
 async def _carry_out(home: Home, request: Request, problems: list[str]) -> Answer:
     wish, holder, place = request.wish, request.holder, None
     if holder:
-        place = Place(home, folder_name(holder.agent_id), holder.root)
+        place = Place(home, folder_name(holder.agent_id), holder.root).for_upkeep()
         async with homes.held(place):
             if not await asyncio.to_thread(homes.prepare, place, holder.home, problems):
                 raise HolonError("conflict", problems[-1])
@@ -55,9 +55,13 @@ async def _carry_out(home: Home, request: Request, problems: list[str]) -> Answe
 
 def _grant(home: Home, wish: Wish, place: Place | None, problems: list[str]) -> Answer:
     if isinstance(wish, Install | Remove) and wish.kind == "template":
-        shelf = shelves.Shelf(home, shelves.TEMPLATE, templates.installed_root(home), problems)
+        shelf = shelves.Shelf(
+            home, shelves.TEMPLATE, templates.installed_root(home).resolve(), problems
+        )
     else:
-        root = texts.locate(homes.path_of(place), "skills") if place else skills.shared_root()
+        root = skills.shared_root().resolve()
+        if place and not isinstance(wish, ListSkills):
+            root = place.resolve(texts.locate(place.agent_home, "skills"), write=True)
         shelf = shelves.Shelf(home, shelves.SKILL, root, problems)
     match wish:
         case ListTemplates(id=str(id)):
@@ -76,9 +80,8 @@ def _grant(home: Home, wish: Wish, place: Place | None, problems: list[str]) -> 
 
 
 def _skills(place: Place | None, problems: list[str]) -> tuple[Skill, ...]:
-    home = homes.path_of(place) if place else None
     workspace = workspace_of(place, problems) if place else None
-    found = skills.discover(home, workspace, problems)
+    found = skills.discover(place, workspace, problems)
     receipts = (shelves.receipt_of(Path(skill.path).parent) for skill in found)
     return tuple(s.but(source=r and r.source) for s, r in zip(found, receipts, strict=True))
 
@@ -89,5 +92,5 @@ def _enable(place: Place, wish: EnableSkill) -> Answer:
     if skill is None:
         hint = "See `holon skills list`, or add it with `holon skills add`."
         raise HolonError("not_found", f"{place.agent_id} has no skill {wish.name[:80]!r}.", hint)
-    skills.set_enabled(homes.path_of(place), name, wish.enabled)
+    skills.set_enabled(place, name, wish.enabled)
     return Answer(skills=(skill.but(status="enabled" if wish.enabled else "disabled"),))

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from holon.guidance import Section
 from holon.text import headline
-from holon_workers.host.guidance import homes
 from holon_workers.host.guidance.fitting import Part, fit
 from holon_workers.host.library import skills, texts
 from holon_workers.host.paths import Place
@@ -19,7 +18,7 @@ MORE_SKILLS = "more are in the AgentHome's skills/, and in .{agents,claude,codex
 
 
 def gather(place: Place, limit: int, problems: list[str]) -> list[Section]:
-    home, workspace = homes.path_of(place), workspace_of(place, problems)
+    home, workspace = place.agent_home, workspace_of(place, problems)
     parts: list[Part] = []
     shown: set[str] = set()
 
@@ -27,7 +26,7 @@ def gather(place: Place, limit: int, problems: list[str]) -> list[Section]:
         """Whether the file has text. One that two origins share is shown once."""
         with texts.skipping(problems):
             file = texts.locate(folder, *path)
-            if os.path.lexists(file) and (text := texts.read_start(file, limit)).strip():
+            if os.path.lexists(file) and (text := texts.read_start(file, limit, place)).strip():
                 if (real := os.path.realpath(file)) not in shown:
                     shown.add(real)
                     parts.append(Part(name, origin, file, (text.rstrip(),), weight))
@@ -39,11 +38,11 @@ def gather(place: Place, limit: int, problems: list[str]) -> list[Section]:
     for name in ("AGENTS.md", "CLAUDE.md"):
         if workspace and add("workspace", "workspace, by its authors", 2, workspace, name):
             break
-    parts += _skills(home, workspace, problems)
+    parts += _skills(place, workspace, problems)
     add("operator_memory", "your memory of the operator", 2, home, "memory", "operator.md")
     add("self_memory", "your own memory", 2, home, "memory", "self.md")
     with texts.skipping(problems):
-        parts += _notes(texts.locate(home, "notes"), problems)
+        parts += _notes(place, texts.locate(home, "notes"), problems)
     return fit(INTRODUCTION.format(home=home), parts, limit, problems)
 
 
@@ -53,8 +52,8 @@ def workspace_of(place: Place, problems: list[str]) -> Path | None:
     return None
 
 
-def _skills(home: Path, workspace: Path | None, problems: list[str]) -> Iterator[Part]:
-    found = [s for s in skills.discover(home, workspace, problems) if s.status == "enabled"]
+def _skills(place: Place, workspace: Path | None, problems: list[str]) -> Iterator[Part]:
+    found = [s for s in skills.discover(place, workspace, problems) if s.status == "enabled"]
     forms = tuple(
         "\n".join(f"- {s.name} ({s.scope}): {headline(s.description, n)} {s.path}" for s in found)
         for n in (skills.DESCRIPTION_CHARS, 200, 60)
@@ -69,10 +68,10 @@ def _skills(home: Path, workspace: Path | None, problems: list[str]) -> Iterator
         yield Part("skills", origin, None, (*forms, bare), 2, MORE_SKILLS)
 
 
-def _notes(folder: Path, problems: list[str]) -> Iterator[Part]:
-    paths = list(islice(_files(folder, NOTE_DEPTH, problems), MAX_NOTES + 1))
+def _notes(place: Place, folder: Path, problems: list[str]) -> Iterator[Part]:
+    paths = list(islice(_files(place, folder, NOTE_DEPTH, problems), MAX_NOTES + 1))
     bare = [f"- {path.relative_to(folder)}" for path in paths[:MAX_NOTES]]
-    titled = [line + _title(path) for line, path in zip(bare, paths, strict=False)]
+    titled = [line + _title(place, path) for line, path in zip(bare, paths, strict=False)]
     rest = "list the folder for the rest"
     end = [f"[Cut: {rest}]"] if len(paths) > MAX_NOTES else []
     if paths:
@@ -80,19 +79,21 @@ def _notes(folder: Path, problems: list[str]) -> Iterator[Part]:
         yield Part("notes", "index of your notes", folder, forms, 1, rest)
 
 
-def _files(folder: Path, depth: int, problems: list[str]) -> Iterator[Path]:
+def _files(place: Place, folder: Path, depth: int, problems: list[str]) -> Iterator[Path]:
     with texts.skipping(problems):
-        for path in (folder / name for name in texts.names(folder) if not name.startswith(".")):
+        for path in (
+            folder / name for name in texts.names(folder, place) if not name.startswith(".")
+        ):
             if path.is_file():
                 yield path
             elif depth > 1 and not path.is_symlink():
-                yield from _files(path, depth - 1, problems)
+                yield from _files(place, path, depth - 1, problems)
 
 
-def _title(path: Path) -> str:
+def _title(place: Place, path: Path) -> str:
     """A note that is not text, such as a screenshot, is listed by its name alone."""
     with texts.skipping([]):
-        text = texts.read_start(path, 256).lstrip()
+        text = texts.read_start(path, 256, place).lstrip()
         if text.startswith("---\n"):
             text = text.partition("\n---\n")[2].lstrip()
         if title := headline(text.partition("\n")[0].lstrip("# "), 80):

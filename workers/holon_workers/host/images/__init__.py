@@ -15,7 +15,7 @@ from holon.records import HolonError
 from holon_bus import pictures
 from holon_bus.bus import Bus
 from holon_bus.home import Home
-from holon_workers.host.files import disk
+from holon_workers.host.files import direct, disk
 from holon_workers.host.handlers import Handlers
 from holon_workers.host.once import Begin
 from holon_workers.host.paths import Place
@@ -41,12 +41,11 @@ def _load(place: Place, name: str) -> tuple[str, bytes]:
     if name.startswith(("http://", "https://")):
         raise HolonError("invalid", "That is a URL, not a file.", "Download it with a command.")
     path = place.resolve(name)
-    status = path.stat()
-    disk.require_regular(path, status.st_mode)
-    if status.st_size > MAX_FILE_BYTES:
+    data = direct.read(path, MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
         problem = f"{path} is over the limit of {MAX_FILE_BYTES // 10**6} MB."
         raise HolonError("too_large", problem, "Scale it down with a command.")
-    if picture := pictures.for_model(path.read_bytes()):
+    if picture := pictures.for_model(data):
         return picture
     raise HolonError(
         "invalid",
@@ -65,7 +64,7 @@ async def _save(bus: Bus, place: Place, action: SaveBlob, begin: Begin) -> Outco
 
 
 def _target(place: Place, action: SaveBlob) -> Path:
-    path = place.resolve(action.path, follow=False)
+    path = place.for_upkeep().resolve(action.path, follow=False, write=True)
     numbered = (path.with_stem(f"{path.stem}-{n}") for n in itertools.count(2))
     names = itertools.chain([path], numbered)
     return next(name for name in names if action.replace or not os.path.lexists(name))

@@ -1,6 +1,7 @@
 """Copies and moves whole folders, such that a crash leaves none half written and none is lost."""
 
 import contextlib
+import errno
 import hashlib
 import os
 import secrets
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from holon.records import HolonError
 from holon_bus.home import Home
+from holon_workers.host.files import direct
 from holon_workers.host.library import texts
 from holon_workers.host.supervisor import sync_folder
 
@@ -77,23 +79,36 @@ def digest(top: Path) -> str:
 
 
 def put(home: Home, staged: Path, target: Path) -> Path | None:
-    """Move a file or folder into place in one step. Gives where the one before it went."""
-    target.parent.mkdir(parents=True, exist_ok=True)
+    """Move a file or folder to a real path in one step. Gives where the one before it went."""
+    direct.make_folder(target.parent)
+    for path in [staged, *staged.rglob("*")]:
+        sync_folder(str(path))
     # Beside it first, since the target may be on another disk.
     draft = target.with_name(f".holon-{secrets.token_hex(6)}")
     try:
-        shutil.move(staged, draft)
-        for path in [draft, *draft.rglob("*")]:
-            sync_folder(str(path))
+        _move(staged, draft)
         kept = discard(home, target) if os.path.lexists(target) else None
-        draft.rename(target)
+        direct.move(draft, target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    sync_folder(str(target.parent))
+    direct.sync(target.parent)
     return kept
 
 
 def discard(home: Home, path: Path) -> Path:
-    """Move it to the home's trash/. A link is moved itself."""
+    """Move what is at a real path to the home's trash/. A link is moved itself."""
     stamp = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(2)}"
-    return Path(shutil.move(path, home.folder("trash") / f"{path.name}-{stamp}"))
+    _move(path, kept := home.folder("trash").resolve() / f"{path.name}-{stamp}")
+    return kept
+
+
+def _move(source: Path, target: Path) -> None:
+    try:
+        direct.move(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        shutil.move(source, target)
+        for path in [target, *target.rglob("*")]:
+            if not path.is_symlink() and (path.is_file() or path.is_dir()):
+                sync_folder(str(path))

@@ -11,6 +11,7 @@ from holon.text import headline
 from holon_workers.host.files import disk
 from holon_workers.host.files.encoding import shown
 from holon_workers.host.library import texts
+from holon_workers.host.paths import Place
 
 ROOTS = (".agents", ".claude", ".codex")
 DISABLED = ".holon/disabled-skills"
@@ -24,45 +25,47 @@ def shared_root() -> Path:
     return texts.locate(Path.home() / ROOTS[0], "skills")
 
 
-def discover(agent_home: Path | None, workspace: Path | None, problems: list[str]) -> list[Skill]:
+def discover(place: Place | None, workspace: Path | None, problems: list[str]) -> list[Skill]:
     """By name. Of several with one name the first counts, and the others are shadowed."""
     parents: list[tuple[Scope, Path]] = []
     if workspace and workspace != Path.home():
         parents += [("workspace", workspace / root) for root in ROOTS]
-    if agent_home:
-        parents.append(("agent", agent_home))
+    if place:
+        parents.append(("agent", place.agent_home))
     parents += [("user", Path.home() / root) for root in ROOTS]
     off: set[str] = set()
-    if agent_home:
+    if place:
         with texts.skipping(problems):
-            off = disabled(agent_home)
+            off = disabled(place)
     skills: list[Skill] = []
     seen = set()
     for scope, parent in parents:
-        for skill in within(parent, scope, problems):
+        for skill in within(parent, scope, problems, place):
             status = "disabled" if skill.name in off else "enabled"
             skills.append(skill.but(status="shadowed" if skill.name in seen else status))
             seen.add(skill.name)
     return sorted(skills, key=lambda skill: skill.name)
 
 
-def within(parent: Path, scope: Scope, problems: list[str]) -> list[Skill]:
+def within(
+    parent: Path, scope: Scope, problems: list[str], place: Place | None = None
+) -> list[Skill]:
     """Those in the folder's `skills/`."""
     skills = []
     with texts.skipping(problems):
         root = texts.find(parent, "skills")
-        for folder in [root / name for name in texts.names(root)] if root else []:
+        for folder in [root / name for name in texts.names(root, place)] if root else []:
             # A README beside the skills is no fault, but a link that leads nowhere is.
             if not folder.name.startswith(".") and not folder.is_file():
                 with texts.skipping(problems):
-                    skills.append(load(folder, scope))
+                    skills.append(load(folder, scope, place))
     return skills
 
 
-def load(folder: Path, scope: Scope) -> Skill:
+def load(folder: Path, scope: Scope, place: Place | None = None) -> Skill:
     if not (path := texts.find(folder, "SKILL.md")):
         raise HolonError("invalid", f"{folder} has no SKILL.md.")
-    if not (front := _FRONT_MATTER.match(texts.read_start(path, FRONT_MATTER_BYTES))):
+    if not (front := _FRONT_MATTER.match(texts.read_start(path, FRONT_MATTER_BYTES, place))):
         problem = f"{path} does not begin with front matter between two lines of `---`."
         raise HolonError("invalid", problem)
     try:
@@ -83,15 +86,16 @@ def skill_name(given: str) -> str:
     return "-".join(given.lower().split())
 
 
-def disabled(agent_home: Path) -> set[str]:
+def disabled(place: Place) -> set[str]:
     with contextlib.suppress(FileNotFoundError):
-        return set(texts.read_whole(agent_home / DISABLED).split())
+        return set(texts.read_whole(place.agent_home / DISABLED, place).split())
     return set()
 
 
-def set_enabled(agent_home: Path, name: str, enabled: bool) -> None:
-    off = disabled(agent_home) - {name} if enabled else disabled(agent_home) | {name}
-    disk.commit({agent_home / DISABLED: disk.File("\n".join(sorted(off)).encode())})
+def set_enabled(place: Place, name: str, enabled: bool) -> None:
+    off = disabled(place) - {name} if enabled else disabled(place) | {name}
+    path = place.resolve(place.agent_home / DISABLED, follow=False, write=True)
+    disk.commit({path: disk.File("\n".join(sorted(off)).encode())})
 
 
 @functools.lru_cache(maxsize=1024)

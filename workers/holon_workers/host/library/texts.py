@@ -1,4 +1,7 @@
-"""Reads the text files that people write by hand, however their editors saved them."""
+"""Reads the text files that people write by hand, however their editors saved them.
+
+Where an agent could have put a link, its `place` says how far one may lead.
+"""
 
 import contextlib
 import os
@@ -8,8 +11,9 @@ from pathlib import Path
 
 from holon.records import HolonError
 from holon_workers.host.failures import EXPECTED, failure
-from holon_workers.host.files.disk import require_regular
+from holon_workers.host.files import direct
 from holon_workers.host.files.encoding import BOM, shown, text_encoding
+from holon_workers.host.paths import Place
 
 WHOLE_BYTES = 1_000_000
 _HALF_A_CHARACTER = re.compile(rb"[\xc0-\xff][\x80-\xbf]{0,2}\Z")
@@ -24,10 +28,10 @@ def skipping(problems: list[str]) -> Iterator[None]:
         problems.append(failure(error).text)
 
 
-def names(folder: Path) -> list[str]:
+def names(folder: Path, place: Place | None = None) -> list[str]:
     """Sorted, and none where there is no such folder."""
     try:
-        return sorted(os.listdir(folder))
+        return sorted(direct.names(_real(folder, place)))
     except (FileNotFoundError, NotADirectoryError):
         return []
 
@@ -46,14 +50,15 @@ def locate(folder: Path, *parts: str) -> Path:
     return folder
 
 
-def read_start(path: Path, limit: int) -> str:
+def read_start(path: Path, limit: int, place: Place | None = None) -> str:
     """At least `limit` bytes of the text, if it has them, with plain line ends and no BOM."""
     # UTF-32 takes four bytes for one, and a CRLF two characters.
-    return _decode(_read(path, limit * 8), path)
+    text = _decode(direct.read(_real(path, place), limit * 8), path)
+    return place.secrets.mask(text) if place else text
 
 
-def read_whole(path: Path) -> str:
-    if len(data := _read(path, WHOLE_BYTES + 1)) > WHOLE_BYTES:
+def read_whole(path: Path, place: Place | None = None) -> str:
+    if len(data := direct.read(_real(path, place), WHOLE_BYTES + 1)) > WHOLE_BYTES:
         raise HolonError("too_large", f"{path} is over the limit of {WHOLE_BYTES} bytes.")
     return _decode(data, path)
 
@@ -62,15 +67,8 @@ def plain_lines(text: str) -> str:
     return text.lstrip(BOM).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _read(path: Path, limit: int) -> bytes:
-    """Every read of guidance comes through here. Opening a FIFO would otherwise block."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-    try:
-        status = os.fstat(descriptor)
-        require_regular(path, status.st_mode)
-        return os.read(descriptor, min(limit, status.st_size))
-    finally:
-        os.close(descriptor)
+def _real(path: Path, place: Place | None) -> Path:
+    return place.resolve(path) if place else Path(os.path.realpath(path))
 
 
 def _decode(data: bytes, path: Path) -> str:

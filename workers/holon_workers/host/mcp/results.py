@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import json
+import os
 from typing import Any
 
 from mcp import types
@@ -14,8 +15,9 @@ from holon.messages import Attachment
 from holon.records import derive_id
 from holon.text import clip, size
 from holon_bus.bus import Bus
-from holon_bus.home import write_private
 from holon_bus.pictures import for_model
+from holon_workers.host.failures import EXPECTED
+from holon_workers.host.files import direct, disk
 from holon_workers.host.mcp.credentials import Keys
 from holon_workers.host.paths import Place
 
@@ -62,20 +64,20 @@ def _picture(
 def _text(place: Place, parts: list[str], structured: Any, keys: Keys) -> str:
     if structured is not None and not _repeats(structured, parts):
         parts = [*parts, json.dumps(structured, ensure_ascii=False)]
-    text = keys.hide("\n".join(parts)) or "(no content)"
+    text: str = place.secrets.mask(keys.hide("\n".join(parts))) or "(no content)"
     if size(text) <= SHOWN_BYTES:
         return text
     # ReadFile goes by lines, and JSON often comes as one.
-    whole = keys.hide("\n".join(map(_in_lines, parts)))
+    whole = place.secrets.mask(keys.hide("\n".join(map(_in_lines, parts))))
     try:
-        folder = place.home.folder("agents", place.agent_id, "mcp-results")
+        folder = place.for_upkeep().resolve(place.agent_home / "mcp-results", write=True)
         path = folder / f"{derive_id('result', whole)}.txt"
-        write_private(path, whole.encode(errors="replace"))
-    except OSError as error:
-        return clip(text, SHOWN_BYTES, f"they could not be saved: {error.strerror}")
+        disk.commit({path: disk.File(whole.encode(errors="replace"), 0o600)})
+    except EXPECTED as error:
+        return clip(text, SHOWN_BYTES, f"they could not be saved: {error}")
     with contextlib.suppress(OSError):
         for old in sorted(folder.glob("result_*"), key=lambda f: f.stat().st_mtime)[:-KEPT_FILES]:
-            old.unlink()
+            direct.call(os.unlink, old)
     return clip(text, SHOWN_BYTES, f"ReadFile shows all of it in {path}")
 
 

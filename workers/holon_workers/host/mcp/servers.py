@@ -82,7 +82,12 @@ class Servers:
 
     async def _link(self, place: Place, server: McpServer) -> Link:
         """A changed setting or key takes a new session."""
+        if server.url:
+            place.require_network()
         keys = await asyncio.to_thread(Keys.of, place.home, server)
+        if not (server.url or server.cwd) and place.was_confined():
+            # `npx` and `python -m` would run what the agent left in its home, outside the sandbox.
+            server = server.but(cwd=str(place.home.folder("cache", "mcp", place.agent_id, "cwd")))
         links = self._links.setdefault(place.agent_id, {})
         if (old := links.get(server.name)) and (old.server, old.keys) != (server, keys):
             self._retire(place.agent_id, server.name)

@@ -10,6 +10,7 @@ from pathlib import Path
 from holon.memory import Kind, Memo
 from holon.records import HolonError
 from holon_workers.host.failures import EXPECTED
+from holon_workers.host.files import direct
 from holon_workers.host.files.encoding import shown, text_encoding
 from holon_workers.host.paths import Place
 
@@ -33,11 +34,10 @@ def changes(place: Place, known: dict[str, str]) -> Iterator[tuple[str, str | No
 
 def read(place: Place, name: str) -> Memo:
     path = _locate(place, name)
-    status = path.stat()
-    if status.st_size > MAX_BYTES:
+    status, data = path.stat(), direct.read(path, MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
         raise HolonError("too_large", f"{name} is over 8 MB.", "Read it with ReadFile.")
-    data = path.read_bytes()
-    text = shown(text_encoding(data, name).decode(data, name))
+    text = place.secrets.mask(shown(text_encoding(data, name).decode(data, name)))
     return Memo(
         source_ref=f"file:{name}",
         agent_id=place.agent_id,
@@ -51,14 +51,14 @@ def read(place: Place, name: str) -> Memo:
 
 def _home(place: Place) -> Path:
     """It is not made if it is missing, which would pass for a home that has been set up."""
-    return place.resolve(str(place.home.path / "agents" / place.agent_id))
+    return place.home.path.resolve() / "agents" / place.agent_id
 
 
 def _locate(place: Place, name: str) -> Path:
     """A link may not lead out of the AgentHome: another agent's files could be at its end."""
     home, parts = _home(place), name.split("/")
     if parts[0].lower() in _KINDS and ".." not in parts and not _UNFIT.search(name):
-        path = place.resolve(str(home / name))
+        path = Path(os.path.realpath(home / name))
         if path.is_relative_to(home) and os.path.isfile(path):
             return path
     raise HolonError("not_found", f"{name[:200]!r} is no file in notes/ or memory/.")

@@ -25,7 +25,7 @@ async def serve(bus: Bus, home: Home, host: str) -> AsyncIterator[Handlers]:
         nonlocal pages
         module = await _load("pages")
         pages = pages or module.Pages()
-        return await pages.fetch(place.agent_id, query, (await bus.settings()).web.fetch)
+        return await pages.fetch(place, query, (await bus.settings()).web.fetch)
 
     async def search(place: Place, query: SearchWeb) -> Outcome:
         module = await _load("search")

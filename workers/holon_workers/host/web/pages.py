@@ -6,7 +6,7 @@ import contextlib
 import re
 import sys
 from asyncio.subprocess import PIPE
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cachetools import TTLCache
 
@@ -17,6 +17,7 @@ from holon.settings import FetchSettings
 from holon.text import headline
 from holon.web import FetchPage
 from holon_workers.host.files.encoding import detect, shown
+from holon_workers.host.paths import Place
 from holon_workers.host.web import extract
 from holon_workers.host.web.download import MAX_BYTES, Download, download
 
@@ -50,13 +51,14 @@ class Pages:
         )
         self._extracting = asyncio.Semaphore(4)
 
-    async def fetch(self, agent_id: str, query: FetchPage, rules: FetchSettings) -> Outcome:
-        url = query.url.strip()
+    async def fetch(self, place: Place, query: FetchPage, rules: FetchSettings) -> Outcome:
+        url, agent_id = query.url.strip(), place.agent_id
         if not re.match(r"[A-Za-z][A-Za-z0-9+.-]*:(?!\d)", url):
             url = f"https://{url.removeprefix('//')}"
         page = self._recent.get((agent_id, url, rules)) if query.offset else None
         if page is None:
             page = await self._load(url, rules)
+            page = replace(page, text=await asyncio.to_thread(place.secrets.mask, page.text))
         if page.error:
             return Outcome(ok=False, text=f"{page.error}\n{evidence(page.url, page.text[:1000])}")
         self._recent[agent_id, url, rules] = page

@@ -1,0 +1,134 @@
+"""Bounds, as arguments for bubblewrap."""
+
+import contextlib
+import functools
+import os
+import re
+import shutil
+import stat
+from pathlib import Path
+
+from holon_workers.host import scripts
+from holon_workers.host.files import direct
+from holon_workers.host.sandbox import enter
+from holon_workers.host.sandbox.bounds import ROOT, Access, Bounds
+
+NAME = "bubblewrap"
+ADVICE = (
+    "Install bubblewrap 0.10 or later, or your distribution's current one (`apt install "
+    "bubblewrap`, `dnf install bubblewrap`), and let it make user namespaces, which AppArmor or a "
+    "container's profile may forbid."
+)
+SYS_PTRACE, SYS_ADMIN, PERFMON = 19, 21, 38
+"""Each of these capabilities reads other processes' environments."""
+SSH_SETTINGS = Path("/etc/ssh/ssh_config.d")
+
+
+def program() -> str | None:
+    """The system's own comes first: PATH may lead through a workspace."""
+    return shutil.which("bwrap", path="/usr/bin:/usr/local/bin") or shutil.which("bwrap")
+
+
+landlock_version = functools.cache(enter.landlock_version)
+
+
+def remark() -> str:
+    if landlock_version() < enter.SCOPES_ABSTRACT:
+        return "This kernel lacks Landlock 6, so strict modes allow no Unix sockets at all."
+    return ""
+
+
+def arguments(
+    bounds: Bounds, command: list[str], workdir: Path, tty: bool, held: list[int]
+) -> list[str]:
+    """The descriptors that bubblewrap must inherit are added to `held`."""
+    rules, options = dict(bounds.rules), _privileges(bounds.strict)
+    if "--unshare-user" in options and os.geteuid() and len(rules) > 1 and SSH_SETTINGS.is_dir():
+        # Root's files seem to be nobody's there, and ssh would refuse to start over that.
+        rules[SSH_SETTINGS] = "apart"
+    if bounds.strict and enter.SCOPES_ABSTRACT <= landlock_version() < enter.GUARDS_PATHS:
+        rules |= dict.fromkeys(_others_sockets(bounds), "hidden")
+    options += [] if bounds.network else ["--unshare-net"]
+    mounted, sealed = [], []
+    for path in sorted(rules):
+        if mount := _mount(bounds, path, rules[path], held):
+            options += mount
+            mounted.append(str(path))
+            sealed += [str(path)] if mount[0] == "--tmpfs" else []
+        if path == ROOT and bounds.strict:
+            options += ["--dev", "/dev", "--proc", "/proc"]
+            # Root needs no capability to write to /proc/sys.
+            sealed += [] if os.geteuid() else ["/proc"]
+    for stub in bounds.stubs:
+        options += ["--dir", str(stub)] if bounds.access(stub) == "hidden" else []
+    options += [part for path in sealed for part in ("--remount-ro", path)]
+    if bounds.strict or tty:
+        own = [str(path) for path in bounds.own if str(path) in mounted]
+        orders = [str(landlock_version()), *mounted, "--", *own] if bounds.strict else ["-", "--"]
+        command = [*scripts.command(enter), *orders, "--", *command]
+    return [*options, "--chdir", str(workdir), "--", *command]
+
+
+def _privileges(strict: bool) -> list[str]:
+    """A user namespace puts other processes' environments and files out of reach."""
+    if strict:
+        # In a namespace of its own making, root could mount the machine's cgroups.
+        nested = [] if os.geteuid() else ["--disable-userns"]
+        return ["--unshare-user", "--unshare-pid", "--unshare-ipc", "--cap-drop", "ALL", *nested]
+    has = _capabilities()
+    if os.geteuid() or SYS_ADMIN not in has:
+        return ["--unshare-user", "--cap-drop", "ALL"]
+    # Root stays root, so that it can still install packages. Versions differ in what they keep.
+    prying = (SYS_PTRACE, SYS_ADMIN, PERFMON)
+    return [part for n in has for part in ("--cap-drop" if n in prying else "--cap-add", str(n))]
+
+
+@functools.cache
+def _capabilities() -> list[int]:
+    mask = int(re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())[0], 16)
+    return [number for number in range(64) if mask >> number & 1]
+
+
+def _mount(bounds: Bounds, path: Path, access: Access, held: list[int]) -> list[str]:
+    if access in ("hidden", "apart"):
+        if path.is_dir():
+            return ["--tmpfs", str(path)]
+        if not path.exists():
+            return []
+        # An empty file, unlike /dev/null, can be read.
+        nothing, end = os.pipe()
+        os.close(end)
+        held.append(nothing)
+        return ["--ro-bind-data", str(nothing), str(path)]
+    if not bounds.strict:
+        return ["--dev-bind-try" if access == "write" else "--ro-bind-try", str(path), str(path)]
+    if is_vital := path != ROOT and bounds.access(path.parent) == "write":
+        _make_mount_point(path, bounds.blanks.get(path))
+    try:
+        # By its name, bubblewrap would mount whatever a link had just been made to lead to.
+        held.append(source := direct.descriptor(bounds.on_disk(path), direct.HANDLE))
+    except (FileNotFoundError, PermissionError):
+        if is_vital:
+            raise
+        return []
+    if stat.S_ISLNK(os.fstat(source).st_mode):
+        raise OSError(0, "It was replaced by a symlink", str(path))
+    return ["--ro-bind-fd" if access == "read" else "--bind-fd", str(source), str(path)]
+
+
+def _make_mount_point(path: Path, blank: bytes | None) -> None:
+    """What is missing must be kept from being made, too."""
+    with contextlib.suppress(FileExistsError):
+        if blank is None:
+            direct.make_folder(path)
+        else:
+            direct.create(path, blank)
+
+
+def _others_sockets(bounds: Bounds) -> list[Path]:
+    """A read-only mount does not keep a command from connecting."""
+    names = set(re.findall(rb" (/.*)", Path("/proc/net/unix").read_bytes()))
+    paths = (Path(os.path.realpath(os.fsdecode(name))) for name in names)
+    in_sight = (path for path in paths if bounds.access(path) in ("read", "write"))
+    others = (path for path in in_sight if set(bounds.own).isdisjoint(path.parents))
+    return [path for path in others if os.path.exists(path) and path.is_socket()]

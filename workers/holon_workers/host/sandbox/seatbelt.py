@@ -1,0 +1,55 @@
+"""Bounds, as a profile for macOS's sandbox-exec. It has never been run on a Mac."""
+
+import shutil
+from pathlib import Path
+
+from holon_workers.host.sandbox.bounds import Bounds
+
+NAME = "Seatbelt"
+ADVICE = "It needs /usr/bin/sandbox-exec, and a Holon that is not itself in a sandbox."
+
+_RIGHTS = {
+    "write": "(allow file-read* file-write* {0})",
+    "read": "(allow file-read* {0}) (deny file-write* {0})",
+}
+# Finding a path needs the metadata of the folders above it.
+_NO_RIGHTS = "(deny file-read-data file-read-xattr file-write* {0})"
+_PROCESSES = "(deny process-info*) (allow process-info* (target same-sandbox))"
+_STRICT = """
+(allow file-write* (regex #"^/dev/(null|zero|tty|ptmx|dtracehelper|fd/[0-9]+)$"))
+(deny file-read-data file-ioctl (regex #"^/dev/ttys"))
+(deny signal) (allow signal (target same-sandbox))
+(deny appleevent-send) (deny lsopen) (deny job-creation) (deny user-preference-write)
+(deny mach-lookup)
+(allow mach-lookup (global-name-prefix "com.apple.system.") (global-name-prefix "com.apple.trustd")
+  (global-name-prefix "com.apple.SystemConfiguration.") (global-name "com.apple.logd"))
+(deny network-outbound (remote unix-socket))
+"""
+_NAMES = '(allow network-outbound (literal "/private/var/run/mDNSResponder"))'
+_NO_NETWORK = "(deny network-outbound (remote ip)) (deny network-inbound (local ip))"
+
+
+def program() -> str | None:
+    return shutil.which("/usr/bin/sandbox-exec")
+
+
+def remark() -> str:
+    return "Holon's use of Seatbelt is untested."
+
+
+def arguments(
+    bounds: Bounds, command: list[str], workdir: Path, tty: bool, held: list[int]
+) -> list[str]:
+    """The last rule that matches decides. Paths are parameters, so that none is read as a rule."""
+    profile, paths = ["(version 1) (allow default)", _PROCESSES], sorted(bounds.rules)
+    for number, path in enumerate(paths):
+        name = f'(param "P{number}")'
+        profile.append(_RIGHTS.get(bounds.rules[path], _NO_RIGHTS).format(f"(subpath {name})"))
+        profile.append(f"(deny file-write-unlink (literal {name}))")
+    if bounds.strict:
+        profile += [_STRICT, *([_NAMES] if bounds.network else [])]
+        own = (number for number, path in enumerate(paths) if path in bounds.own)
+        profile += [f'(allow network-outbound (subpath (param "P{number}")))' for number in own]
+    profile += [] if bounds.network else [_NO_NETWORK]
+    parameters = [part for n, path in enumerate(paths) for part in ("-D", f"P{n}={path}")]
+    return [*parameters, "-p", "\n".join(profile), *command]
