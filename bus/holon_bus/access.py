@@ -19,6 +19,10 @@ _SEED = re.compile(r"\bSU[A-Z2-7]{56}\b")
 _JWT = re.compile(r"\beyJ[\w-]+\.[\w-]+\.[\w-]+")
 
 
+class HungUpError(ConnectionError):
+    """Right after the TLS handshake: the alert that refuses a certificate is often lost so."""
+
+
 def tls_options(url: str) -> dict[str, Any]:
     """Arguments for nats-py. With any of these set, nothing is sent unencrypted."""
     ca, cert, key = (f"{BUS}_{part}_FILE" for part in ("CA", "CERT", "KEY"))
@@ -79,7 +83,7 @@ def refusal(error: Exception, prefix: str, has_login: bool) -> tuple[str, str] |
         if "mismatch" in text:
             hint = f"Use a name that it has, in the URL or in {BUS}_TLS_NAME."
         return f"its certificate is not accepted ({error.verify_message.rstrip('.')})", hint
-    if isinstance(error, ssl.SSLError) and re.search("alert.*(certificate|unknown ca)", text):
+    if isinstance(error, HungUpError) or re.search("alert.*(certificate|unknown ca)", text):
         hint = f"Give one that it trusts, in {BUS}_CERT_FILE and {BUS}_KEY_FILE."
         return "it wants a client certificate, and got none that it accepts", hint
     if isinstance(error, nats.errors.SecureConnWantedError) or "wrong version number" in text:

@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import re
+import ssl
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ OLDEST_SERVER = (2, 10, 27)
 _NO_MESSAGE, _WRONG_SEQUENCE, _STORE_REFUSED = 10037, (10071, 10164), 10077
 _SINGLE_READS = 8
 _PAGE = 2000
+_DOUBTS = 3
+"""How often a login is tried: a server that is reloading refuses whoever is just logging in."""
 
 
 class Unreachable(HolonError):
@@ -75,6 +78,21 @@ class _Nats(Nats):
                     raise asyncio.CancelledError
             await asyncio.sleep(pause)
 
+    async def _process_connect_init(self) -> None:
+        try:
+            await super()._process_connect_init()
+            if not self.is_connected:  # nats-py takes a hang-up for a welcome.
+                raise ConnectionResetError("the server hung up")
+        except ConnectionError:
+            if self._transport_encrypted:
+                raise access.HungUpError from None
+            raise
+        except TimeoutError:
+            # A server that greets before TLS does not greet again after it.
+            if self._transport_encrypted and not self._server_info:
+                raise nats.errors.SecureConnWantedError from None
+            raise
+
     async def _process_err(self, err_msg: str) -> None:
         # nats-py would close for good, though the password's file may hold a new one by now.
         if re.search("authorization violation|authentication revoked", err_msg):
@@ -105,8 +123,7 @@ class Connection:
         servers = [server.strip() for server in url.split(",")]
         credentials = access.login_options(login, url) if login else {}
         options = (access.tls_options(url) if login else {}) | credentials | more
-        # Not at the first: a server that is reloading refuses whoever is just logging in.
-        refusals_left: float = len(servers) + 2
+        refusals_left: float = _DOUBTS * len(servers)
 
         def failure(cause: str, hint: str) -> HolonError:
             text = f"Cannot connect to the bus at {without_credentials(url)}: {cause}."
@@ -115,8 +132,11 @@ class Connection:
         async def on_error(error: Exception) -> None:
             nonlocal refusals_left
             refusal = access.refusal(error, login or access.BUS, bool(credentials) or "@" in url)
-            if refusal and (refusals_left := refusals_left - 1) == 0:
-                raise failure(*refusal)
+            if refusal and refusals_left > 0:
+                certain = isinstance(error, ssl.SSLError | nats.errors.SecureConnWantedError)
+                refusals_left -= _DOUBTS if certain else 1
+                if refusals_left <= 0:
+                    raise failure(*refusal)
             if refusals_left > 0:
                 self._note_error(refusal[0] if refusal else str(error) or type(error).__name__)
 
