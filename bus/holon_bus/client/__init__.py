@@ -15,11 +15,14 @@ from holon_bus.bus import Bus
 from holon_bus.client.agents import Agents
 from holon_bus.client.asks import Asks
 from holon_bus.client.events import Events
+from holon_bus.client.files import Files
+from holon_bus.client.health import Health
 from holon_bus.client.history import History
 from holon_bus.client.library import Library
 from holon_bus.client.mcp import Mcp
 from holon_bus.client.memory import Memory
 from holon_bus.client.notifications import Notifications
+from holon_bus.client.overview import Overview
 from holon_bus.client.receipts import Receipts
 from holon_bus.client.runs import Runs
 from holon_bus.client.sender import Sender
@@ -53,6 +56,9 @@ class Client:
         self.library = Library(sender)
         self.mcp = Mcp(sender)
         self.memory = Memory(sender)
+        self.overview = Overview(sender)
+        self.files = Files(sender)
+        self.health = Health(sender)
         self.receipts = Receipts(bus)
 
     @classmethod

@@ -1,4 +1,4 @@
-"""One process of one role. The only module that knows both the workers and the gateways.
+"""One process of one role. The only module that knows the workers, the gateways and the GUI.
 
 Each role imports only its own code, so a host worker loads no web server and no model library.
 """
@@ -39,9 +39,12 @@ async def play(options: argparse.Namespace) -> None:
                 pass
         else:
             from holon_gateways.http import server
+            from holon_gateways.model_setup import provider_rows
+            from holon_web.site import Site
 
             tls = options.tls_cert, options.tls_key
-            await server.serve(bus, home, options.host, options.port, options.access, stop, tls)
+            where = options.host, options.port, options.access
+            await server.serve(bus, home, *where, stop, tls, Site(bus, home, stop, provider_rows))
 
 
 def main() -> None:

@@ -25,6 +25,8 @@ from holon_gateways.http.routes import (
     notifications,
     screens,
     service,
+    settings,
+    sign_ins,
     sources,
     subscriptions,
     tasks,
@@ -57,6 +59,8 @@ NOUNS = (
     notifications,
     screens,
     tokens,
+    settings,
+    sign_ins,
 )
 
 
@@ -78,7 +82,7 @@ def build_app(gateway: Gateway) -> FastAPI:
         responses={"4XX": {"model": errors.Error}},
     )
     app.state.gateway = gateway
-    for noun in (service, sources, callbacks):
+    for noun in (service, sources, callbacks, sign_ins):
         app.include_router(noun.open_router)
     for noun in NOUNS:
         # This only describes the token in the OpenAPI document. The guard checks it.

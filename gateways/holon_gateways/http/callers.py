@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 from starlette.requests import HTTPConnection
 
-from holon_bus.client.tokens import GENERATED, Role, Tokens
+from holon_bus.bus import Bus
+from holon_bus.client import Client
+from holon_bus.client.sign_ins import SignIns
+from holon_bus.client.tokens import GENERATED, Role
 
 _AGENT = r"/api/agents/[^/]+"
 _ONE_OR_ALL = r"/api(/agents/[^/]+)?"
@@ -34,8 +37,9 @@ class Caller:
 
 
 class Callers:
-    def __init__(self, own_token: str, tokens: Tokens) -> None:
-        self._own, self._tokens = own_token.encode(), tokens
+    def __init__(self, own_token: str, bus: Bus) -> None:
+        self._own, self._tokens = own_token.encode(), Client(bus).tokens
+        self.sign_ins = SignIns(bus, self._tokens, own_token)
 
     async def identify(self, request: HTTPConnection) -> Caller | None:
         """Asked again while a request lasts, so that a revoked caller's streams end."""
@@ -44,7 +48,7 @@ class Callers:
             return None
         if hmac.compare_digest(token.encode("latin-1"), self._own):
             return Caller("", "operator")
-        holder = await self._tokens.holder(token)
+        holder = await self._tokens.holder(token) or await self.sign_ins.holder(token)
         return Caller(holder.name, holder.role) if holder else None
 
     def masked(self, body: bytes) -> bytes:

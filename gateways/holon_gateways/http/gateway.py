@@ -3,10 +3,11 @@
 import asyncio
 import os
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Protocol
 
 from fastapi import Depends, Query, Request, Response
 from pydantic import BeforeValidator
+from starlette.types import Receive, Scope, Send
 
 from holon_bus.bus import Bus
 from holon_bus.client import Client
@@ -19,6 +20,13 @@ AGENT = "/api/agents/{agent_id}"
 CONTROL = "/api/control/agents/{agent_id}"
 
 
+class Pages(Protocol):
+    """The web workbench."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None: ...
+    async def run(self, bus: Bus, home: Home) -> None: ...
+
+
 @dataclass
 class Gateway:
     bus: Bus
@@ -28,6 +36,7 @@ class Gateway:
     access: str
     token: str
     stop: asyncio.Event
+    pages: Pages | None = None
     rates: Rates = field(default_factory=Rates)
     ready: bool = False
     """The settings are published and the default agent exists."""

@@ -2,19 +2,21 @@
 
 import asyncio
 import contextlib
+import functools
+import re
 
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from holon.records import HolonError
-from holon_bus.client import Client
 from holon_gateways.http.callers import Caller, Callers
 from holon_gateways.http.errors import DELIVERY_PATHS, refusal
 from holon_gateways.http.gateway import Gateway
 from holon_gateways.http.sites import Sites
 
-OPEN_PATHS = {"/healthz"}
+OPEN_PATHS = {"/healthz", "/sign-in", "/sign-out"}
+NOT_PAGES = re.compile(r"/(api|healthz|metrics|callbacks)(/|$)")
 RECHECK_SECONDS = 0.5
 
 
@@ -23,7 +25,8 @@ class Guard:
 
     def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
         self._app, self._sites = app, Sites(gateway)
-        self._callers = Callers(gateway.token, Client(gateway.bus).tokens)
+        self._callers = Callers(gateway.token, gateway.bus)
+        self._pages = gateway.pages
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await (await self._next(HTTPConnection(scope)))(scope, receive, send)
@@ -39,19 +42,23 @@ class Guard:
         await self._sites.check(request.headers)
         if path in OPEN_PATHS:
             return self._app
+        pages = self._pages if method in ("GET", "HEAD") and not NOT_PAGES.match(path) else None
+        if pages and "authorization" not in request.headers:
+            return pages  # With no caller, it gives only its scripts and the form to sign in.
         if (caller := await self._callers.identify(request)) is None:
             return _unauthorized()
         # Routes match the decoded path, where such an id would reach another route.
         if b"%2f" in request.scope["raw_path"].lower():
             return refusal("not_found", "No id has a slash in it.")
-        if not caller.may(method, path):
+        if not (pages or caller.may(method, path)):
             text = f"{caller.name} is a viewer, and this is for operators."
             return refusal("forbidden", text, "An operator can `holon token create` another token.")
-        request.state.caller = caller
+        request.state.caller, request.state.masked = caller, self._callers.masked
+        app: ASGIApp = pages or self._app
         # A change that has begun is left to finish, and the home's token cannot be revoked.
-        return self._while_valid if caller.name and method == "GET" else self._app
+        return functools.partial(self._while_valid, app) if caller.name and method == "GET" else app
 
-    async def _while_valid(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _while_valid(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         request, last = HTTPConnection(scope), None
         caller: Caller = request.state.caller
 
@@ -61,7 +68,7 @@ class Guard:
                 message["body"] = self._callers.masked(message["body"])
             await send(last := message)
 
-        answering = asyncio.ensure_future(self._app(scope, receive, show))
+        answering = asyncio.ensure_future(app(scope, receive, show))
         try:
             while not (await asyncio.wait([answering], timeout=RECHECK_SECONDS))[0]:
                 with contextlib.suppress(HolonError):  # Without the bus there is nothing to see.

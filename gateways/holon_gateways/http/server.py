@@ -16,7 +16,7 @@ from holon_bus.client import Client
 from holon_bus.home import Home
 from holon_gateways import notify
 from holon_gateways.http.app import build_app
-from holon_gateways.http.gateway import Gateway
+from holon_gateways.http.gateway import Gateway, Pages
 from holon_gateways.http.settings_watch import SettingsWatch
 from holon_gateways.sources import agentinbox, plain_nats
 from holon_gateways.sources.github import polling
@@ -41,10 +41,11 @@ async def serve(
     access: str,
     stop: asyncio.Event,
     tls: tuple[str | None, str | None] = (None, None),
+    pages: Pages | None = None,
 ) -> None:
     """`tls` is the files of a certificate and of its key."""
     token = os.environ.get("HOLON_CONTROL_TOKEN") or home.secret("token")
-    gateway = Gateway(bus, home, SettingsWatch(bus, home), host, access, token, stop)
+    gateway = Gateway(bus, home, SettingsWatch(bus, home), host, access, token, stop, pages)
     config = uvicorn.Config(
         build_app(gateway),
         log_config=None,
@@ -63,7 +64,8 @@ async def serve(
         async with asyncio.TaskGroup() as group:
             group.create_task(server.serve([listener]))
             upkeep = [group.create_task(_keep_up(gateway))]
-            upkeep += [group.create_task(_keep_running(loop, gateway)) for loop in LOOPS]
+            loops = (*LOOPS, pages.run) if pages else LOOPS
+            upkeep += [group.create_task(_keep_running(loop, gateway)) for loop in loops]
             await stop.wait()
             for task in upkeep:
                 task.cancel()

@@ -1,0 +1,85 @@
+"""Looking into an agent's directories, which only its host can."""
+
+from holon import browsing
+from holon.agents import MAIN
+from holon.browsing import Answer, Changes, HostFacts, Opened, RawOutput, Request
+from holon.records import HolonError
+from holon.views import WorkView
+from holon.work import Task
+from holon.worktrees import Managed
+from holon_bus import layout
+from holon_bus.bus import HostAbsent
+from holon_bus.client.sender import Sender
+from holon_bus.connection import Unreachable
+
+ANSWER_SECONDS = 30
+
+
+class Files:
+    def __init__(self, sender: Sender) -> None:
+        self._sender, self._bus = sender, sender.bus
+
+    async def roots(self, agent_id: str) -> list[str]:
+        """Its workspaces, and then the directories that its items have worked in."""
+        agent = await self._sender.agent(agent_id, or_deleted=True)
+        items = await self._sender.records(self._bus.work_items, agent_id)
+        paths = [agent.active_workspace, *(workspace.path for workspace in agent.workspaces)]
+        paths += [item.workspace for item in reversed(items)]
+        return [path for path in dict.fromkeys(paths) if path]
+
+    async def open(self, agent_id: str, root: str | None, path: str = "") -> Opened:
+        """`root` is one of `roots`, or None for the AgentHome."""
+        if root is not None and root not in await self.roots(agent_id):
+            raise HolonError("not_found", f"That is not a directory in which {agent_id} works.")
+        opened = (await self._ask_for(agent_id, root, browsing.OpenPath(path=path))).opened
+        assert opened is not None
+        return opened
+
+    async def changes(self, item: WorkView, worktree: Managed | None = None) -> Changes:
+        """`worktree` is the item's own, if it has had one."""
+        state = (await self._bus.journal.load(item.agent_id)).state
+        record = item.report or state.threads.get(item.id)
+        wish = browsing.ShowChanges(
+            since=item.created_at,
+            branch=worktree.branch if worktree else None,
+            written=record.changed_files if record else (),
+        )
+        root = item.workspace or state.root(item.id)
+        if worktree and root not in (
+            w.path for w in (state.agent.workspaces if state.agent else ())
+        ):
+            root = worktree.repository
+        changes = (await self._ask_for(item.agent_id, root, wish)).changes
+        assert changes is not None
+        return changes
+
+    async def output(self, task: Task, before: int | None = None) -> RawOutput:
+        agent = await self._sender.agent(task.agent_id, or_deleted=True)
+        wish = browsing.ShowOutput(task_id=task.id, before=before)
+        answer = await self._ask(agent.identity.host, Request(agent_id=task.agent_id, wish=wish))
+        assert answer.output is not None
+        return answer.output
+
+    async def host(self, name: str) -> HostFacts:
+        facts = (await self._ask(name, Request(agent_id=MAIN, wish=browsing.ShowHost()), 3)).host
+        assert facts is not None
+        return facts
+
+    async def _ask_for(self, agent_id: str, root: str | None, wish: browsing.Wish) -> Answer:
+        agent = (await self._sender.agent(agent_id, or_deleted=True)).identity
+        state = (await self._bus.journal.load(agent.agent_id)).state
+        limits = state.confinement()
+        limits = limits.but(roots=(*limits.roots, *filter(None, [root])), secrets={})
+        request = Request(agent_id=agent.agent_id, root=root, confinement=limits, wish=wish)
+        return await self._ask(agent.host, request)
+
+    async def _ask(self, host: str, request: Request, seconds: float = ANSWER_SECONDS) -> Answer:
+        try:
+            subject = layout.host_part(host, browsing.PART)
+            answer = await self._bus.ask(subject, request, Answer, seconds)
+        except Unreachable:
+            await self._bus.events_end()  # Raises if it is the bus that is away.
+            raise HostAbsent(f"The host {host}") from None
+        if answer.refusal:
+            raise HolonError(*answer.refusal)
+        return answer

@@ -1,0 +1,85 @@
+"""How the bus, the workers and the hosts are, and whether anything has changed."""
+
+import asyncio
+import contextlib
+import time
+
+from holon.agents import DEFAULT_HOST
+from holon.browsing import HostFacts
+from holon.records import HolonError, Record
+from holon_bus import layout
+from holon_bus.client.files import Files
+from holon_bus.client.sender import Sender
+
+_SHOWN = {layout.JOURNAL, layout.EVENTS, layout.INDEX} | {
+    f"KV_{name}"
+    for name in (
+        *("agents", "workitems", "tasks", "timers", "asks"),
+        *("subscriptions", "sources", "notify", "tokens", "settings"),
+    )
+}
+_ROLES = {"Agent workers": layout.DOORBELL, "Router": layout.ROUTER, "Alarms": layout.ALARMS}
+
+
+class RoleHealth(Record):
+    name: str
+    up: bool
+    backlog: int
+    """Messages that no worker has taken yet."""
+    held: int
+
+
+class HostHealth(RoleHealth):
+    agents: int
+    facts: HostFacts | None
+
+
+class Report(Record):
+    bus_version: str
+    bus_milliseconds: float
+    stored_bytes: int
+    roles: tuple[RoleHealth, ...]
+    hosts: tuple[HostHealth, ...]
+
+
+class Health:
+    def __init__(self, sender: Sender) -> None:
+        self._bus, self._connection = sender.bus, sender.bus.connection
+        self._files = Files(sender)
+
+    async def mark(self) -> int:
+        """A number that grows whenever something is stored that a client may show."""
+        streams = (await self._connection.api("STREAM.LIST"))["streams"]
+        return sum(s["state"]["last_seq"] for s in streams if s["config"]["name"] in _SHOWN)
+
+    async def report(self) -> Report:
+        began = time.perf_counter()
+        account = await self._connection.api("INFO")
+        took, version = time.perf_counter() - began, self._connection.nats.connected_server_version
+        agents = (await self._bus.agents.all()).values()
+        homes = [agent.identity.host for agent in agents if agent.status != "deleted"]
+        queues = (await self._connection.api(f"CONSUMER.NAMES.{layout.JOBS}"))["consumers"]
+        names = {DEFAULT_HOST, *homes, *(queue.removeprefix("host-") for queue in queues)}
+        hosts = (self._host(name, homes.count(name)) for name in sorted(names))
+        return Report(
+            bus_version=f"{version.major}.{version.minor}.{version.patch}",
+            bus_milliseconds=took * 1000,
+            stored_bytes=account["storage"],
+            roles=tuple([await self._role(name, queue) for name, queue in _ROLES.items()]),
+            hosts=tuple(await asyncio.gather(*hosts)),
+        )
+
+    async def _role(self, name: str, queue: layout.Queue) -> RoleHealth:
+        with contextlib.suppress(HolonError):  # No such worker has ever run.
+            info = await self._connection.api(f"CONSUMER.INFO.{queue.stream}.{queue.name}")
+            # A worker that lives keeps a pull standing.
+            up, held = info["num_waiting"] > 0, info["num_ack_pending"]
+            return RoleHealth(name=name, up=up, backlog=info["num_pending"], held=held)
+        return RoleHealth(name=name, up=False, backlog=0, held=0)
+
+    async def _host(self, name: str, agents: int) -> HostHealth:
+        facts = None
+        with contextlib.suppress(HolonError):
+            facts = await self._files.host(name)
+        jobs = await self._role(name, layout.jobs_queue(name))
+        return HostHealth(**dict(jobs.but(up=facts is not None)), agents=agents, facts=facts)

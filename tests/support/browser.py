@@ -1,0 +1,99 @@
+"""The system's Chromium, driven by Playwright. A conftest imports the fixtures that it wants."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
+ON_A_MAC = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"
+QUIET = (
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync", "--no-proxy-server"),
+    *("--disable-background-networking", "--disable-component-update"),
+    # Whatever a page may try, it reaches only this machine.
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+)
+MISSING = """The tests of the web workbench need Chromium or Chrome, and none was found.
+  Debian:  sudo apt-get install chromium
+  Fedora:  sudo dnf install chromium
+  macOS:   brew install --cask google-chrome
+Or set HOLON_TEST_BROWSER to the program, or leave these tests out with --ignore=tests/gui."""
+CUT_OFF = r"net::ERR_(CONNECTION_|INCOMPLETE_CHUNKED|EMPTY_RESPONSE)"
+"""What the browser itself logs of a request to a server that is away."""
+
+expect.set_options(timeout=30_000)
+
+
+def find():
+    named = os.environ.get("HOLON_TEST_BROWSER")
+    return next(filter(None, map(shutil.which, [named] if named else [*NAMES, ON_A_MAC])), None)
+
+
+class Browser:
+    """Every console error, uncaught exception and unasked-for dialog fails the test."""
+
+    def __init__(self, chromium):
+        self._chromium, self.complaints = chromium, []
+
+    async def tab(self, url, **options):
+        """In a profile of its own."""
+        context = await self._chromium.new_context(**options)
+        context.set_default_timeout(30_000)
+        context.on("weberror", lambda failure: self.complaints.append(str(failure.error)))
+        context.on("console", lambda m: m.type == "error" and self.complaints.append(m.text))
+        context.on("dialog", self._answer)
+        page = await context.new_page()
+        await page.goto(url)
+        return page
+
+    async def signed_in(self, holon, path="/", token=None, **options):
+        page = await self.tab(holon.url + path, **options)
+        await page.get_by_label("Token").fill(token or holon.token)
+        await page.get_by_role("button", name="Sign in").click()
+        await page.wait_for_selector("main")
+        return page
+
+    def forgive(self, pattern):
+        """For what the test has caused on purpose."""
+        self.complaints[:] = [text for text in self.complaints if not re.search(pattern, text)]
+
+    async def _answer(self, dialog):
+        if dialog.type != "confirm":
+            self.complaints.append(f"A script opened a dialog: {dialog.message}")
+        await dialog.accept()
+
+
+@pytest.fixture
+async def browser():
+    if not (program := find()):
+        pytest.fail(MISSING, pytrace=False)
+    async with async_playwright() as playwright:
+        chromium = await playwright.chromium.launch(executable_path=Path(program), args=QUIET)
+        yield (found := Browser(chromium))
+        complaints = list(found.complaints)
+        await chromium.close()
+    assert complaints == []
+
+
+async def fill_in(page, button, fields, submit):
+    """Open a dialog with a button, fill its fields by their labels, and submit it."""
+    await page.get_by_role("button", name=button, exact=True).first.click()
+    dialog = page.locator("dialog[open]")
+    for label, value in fields.items():
+        field = dialog.locator("label:visible", has_text=re.compile(rf"^\s*{label}")).first
+        field = field.locator("input, select, textarea")
+        if value is True:
+            await field.check()
+        elif await field.evaluate("field => field.matches('select')"):
+            await field.select_option(value)
+        else:
+            await field.fill(value)
+    await dialog.get_by_role("button", name=submit, exact=True).click()
+    return dialog
+
+
+if __name__ == "__main__":
+    raise SystemExit(None if find() else MISSING)

@@ -1,0 +1,63 @@
+"""An agent: its conversation, and how it is set up."""
+
+import asyncio
+from typing import Annotated, get_args
+
+from fastapi import APIRouter, Query, Response
+
+from holon.settings import Effort
+from holon.views import Activity
+from holon_web import conversation
+from holon_web.conversation import Window
+from holon_web.pages.settings import model_names
+from holon_web.visit import Visitor
+
+router = APIRouter()
+
+
+@router.get("/agents")
+async def roster(visit: Visitor) -> Response:
+    doing = ((a.identity.agent_id, a.current_work_item_id) for a in await visit.agents())
+    items = await visit.holon.overview.items(doing)
+    return await visit.show("agents", items=items, spent=await visit.spent_today())
+
+
+@router.get("/agents/{agent_id}")
+async def agent(visit: Visitor, agent_id: str, window: Annotated[Window, Query()]) -> Response:
+    holon = visit.holon
+    agent_id = await holon.history.owner(agent_id)
+    commits = visit.shared.stretches.backwards(agent_id, window.before)
+    stretch = await conversation.read(commits, window)
+    everyone = {a.identity.agent_id: a for a in await holon.agents.list(2**31)}
+    agent = everyone.get(agent_id) or await holon.bus.agents.get(agent_id)
+    assert agent is not None
+    board = await holon.overview.board(100, agent_id=agent_id)
+    asks = await holon.overview.asks(20, agent_id)
+    named = [entry.item_id for entry in stretch.entries] + [a.work_item_id for a in asks.rows]
+    order: tuple[Activity, ...] = ("needs_you", "running", "queued", "waiting")
+    timers = await holon.timers.list(agent_id, limit=10_000)
+    return await visit.show(
+        "agent",
+        agent=agent,
+        window=window,
+        stretch=stretch,
+        asks=asks,
+        spent=(await visit.spent_today())[agent_id],
+        items=await holon.overview.items((agent_id, id) for id in (*named, agent.message_goes_to)),
+        open_items=[item for name in order for item in board[name].rows],
+        tasks=await holon.overview.tasks(lambda t: t.agent_id == agent_id and not t.ended_at, 10),
+        timers=[timer for timer in timers if timer.status == "active"],
+        children=[a for a in everyone.values() if a.identity.makers[-1:] == (agent_id,)],
+    )
+
+
+@router.get("/agents/{agent_id}/settings")
+async def setup(visit: Visitor, agent_id: str) -> Response:
+    agents = visit.holon.agents
+    return await visit.show(
+        "agent_settings",
+        agent=await agents.status(agent_id),
+        policy=await agents.policy(agent_id),
+        efforts=get_args(Effort),
+        models=await asyncio.to_thread(model_names, visit) if visit.may_act else [],
+    )

@@ -1,0 +1,56 @@
+"""The workspace browser."""
+
+import base64
+import codecs
+import contextlib
+from pathlib import PurePosixPath
+
+from fastapi import APIRouter, Response
+
+from holon.browsing import Opened
+from holon_web.visit import Visitor
+
+router = APIRouter()
+SHOWN_CHARS = 300_000
+# In an <img>, and from a data URL, an SVG runs no script, loads nothing and has no origin.
+IMAGES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}
+IMAGES |= {".svg": "svg+xml", ".avif": "avif", ".bmp": "bmp", ".ico": "x-icon"}
+HOME = "home"
+
+
+@router.get("/files")
+async def files(
+    visit: Visitor, agent: str = "main", root: str = "", path: str = "", source: bool = False
+) -> Response:
+    visit.for_operators("Files")
+    roots = await visit.holon.files.roots(agent)
+    if not root:
+        holding = (one for one in roots if PurePosixPath(path).is_relative_to(one))
+        root = max(holding, key=len, default=HOME if path or not roots else roots[0])
+    opened = await visit.holon.files.open(agent, None if root == HOME else root, path)
+    name, image = PurePosixPath(opened.path), None
+    if (kind := IMAGES.get(name.suffix.lower())) and len(opened.data) == opened.size:
+        image = f"data:image/{kind};base64,{base64.b64encode(opened.data).decode()}"
+    text = _text(opened)
+    return await visit.show(
+        "files",
+        agent_id=agent.lower(),
+        roots=list(dict.fromkeys([*roots[:30], root, HOME])),
+        root=root,
+        opened=opened,
+        name=name,
+        image=image,
+        source=source,
+        text=text and text[:SHOWN_CHARS],
+        cut=len(opened.data) < opened.size or len(text or "") > SHOWN_CHARS,
+    )
+
+
+def _text(opened: Opened) -> str | None:
+    """None for what is not text."""
+    wide = opened.data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if b"\0" in opened.data[:8192] and not wide:
+        return None
+    with contextlib.suppress(UnicodeError):  # The end may be cut in the middle of a character.
+        return codecs.getincrementaldecoder("utf-16" if wide else "utf-8-sig")().decode(opened.data)
+    return opened.data.decode("cp1252", errors="replace")

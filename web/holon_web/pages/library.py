@@ -1,0 +1,28 @@
+"""Templates and skills, and creating an agent."""
+
+from fastapi import APIRouter, Response
+
+from holon_web.visit import Visitor
+
+router = APIRouter()
+
+
+@router.get("/library")
+async def templates(visit: Visitor) -> Response:
+    return await visit.show("library", templates=await visit.holon.library.templates())
+
+
+@router.get("/library/templates/{id}")
+async def template(visit: Visitor, id: str) -> Response:
+    return await visit.show("role", role=await visit.holon.library.template(id))
+
+
+@router.get("/library/skills")
+async def skills(visit: Visitor, agent: str = "") -> Response:
+    library = visit.holon.library
+    return await visit.show(
+        "skills",
+        agent_id=agent,
+        skills=await library.skills(agent or None),
+        problems=await (library.problems(agent) if agent else library.problems(host="local")),
+    )

@@ -1,0 +1,32 @@
+"""Search across agents."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+
+from holon_web.visit import Visitor
+
+router = APIRouter()
+
+
+@router.get("/search")
+async def search(visit: Visitor, q: str = "", agent: str = "") -> Response:
+    found, work = None, []
+    if q.strip():
+        found = await visit.holon.memory.search(q, agent or None, limit=40)
+        board = await visit.holon.overview.board(5, agent_id=agent, words=q)
+        work = [item for column in board.values() for item in column.rows][:5]
+    return await visit.show("search", q=q, agent_id=agent, found=found, work=work)
+
+
+@router.get("/search/entry")
+async def entry(
+    visit: Visitor, ref: str, offset: Annotated[int, Query(ge=0, lt=2**62)] = 0
+) -> Response:
+    memo = await visit.holon.memory.get(ref, offset=offset)
+    # But for a file's, a reference holds the address of its commit: the sequence before that.
+    address = memo.source_ref.split(":")[1]
+    commit = None
+    if memo.kind not in ("note", "memory") and address.isdigit():
+        commit = await visit.holon.bus.journal.after(memo.agent_id, int(address))
+    return await visit.show("memo", memo=memo, seq=commit.seq if commit else None)

@@ -1,0 +1,106 @@
+"""Settings, and the health of the parts. No page is ever given a key."""
+
+import asyncio
+import contextlib
+import json
+from typing import Any, get_args
+
+from fastapi import APIRouter, Response
+
+from holon import setting_keys
+from holon.notifications import Kind
+from holon.records import HolonError
+from holon.settings import Transport
+from holon_bus import config_files, model_catalog, providers
+from holon_bus.server.embedded import is_embedded
+from holon_web.visit import Visit, Visitor
+
+router = APIRouter()
+_OF_MODELS = ("model", "models", "vision", "image_generation")
+
+
+@router.get("/settings")
+async def providers_and_keys(visit: Visitor) -> Response:
+    if not visit.may_act:
+        return await health(visit)
+    home = visit.shared.home
+    return await visit.show(
+        "providers",
+        providers=await asyncio.to_thread(visit.shared.provider_rows, home),
+        changed=config_files.load_settings(home).providers,
+        profiles=sorted(config_files.load_profiles(home)),
+        transports=get_args(Transport),
+        elsewhere=not is_embedded(home),
+    )
+
+
+@router.get("/settings/models")
+@router.get("/settings/general")
+async def values(visit: Visitor) -> Response:
+    visit.for_operators("Settings")
+    settings = config_files.load_settings(visit.shared.home)
+    of_models = visit.path.endswith("models")
+    rows = [
+        row | {"value": _as_typed(setting_keys.get_value(settings, row["key"]), row["default"])}
+        for row in setting_keys.schema()
+        if not ("<name>" in row["key"] or row["key"] == "providers")
+        and (row["key"].partition(".")[0] in _OF_MODELS) == of_models
+    ]
+    models = await asyncio.to_thread(model_names, visit) if of_models else []
+    return await visit.show("values", rows=rows, models=models, of_models=of_models)
+
+
+@router.get("/settings/policy")
+async def policy(visit: Visitor) -> Response:
+    return await visit.show("policies")
+
+
+@router.get("/settings/notifications")
+async def notifications(visit: Visitor) -> Response:
+    visit.for_operators("Notifications")
+    targets = await visit.holon.notifications.list()
+    return await visit.show("notifications", targets=targets, kinds=get_args(Kind))
+
+
+@router.get("/settings/mcp")
+async def mcp(visit: Visitor, agent: str = "main") -> Response:
+    visit.for_operators("MCP servers")
+    return await visit.show("mcp", agent_id=agent, servers=await visit.holon.mcp.list(agent))
+
+
+@router.get("/settings/tokens")
+async def tokens(visit: Visitor) -> Response:
+    visit.for_operators("Tokens")
+    return await visit.show("tokens", tokens=await visit.holon.tokens.list())
+
+
+@router.get("/settings/health")
+async def health(visit: Visitor) -> Response:
+    problem = None
+    try:
+        config_files.load_settings(visit.shared.home)
+    except HolonError as error:
+        problem = error.error
+    return await visit.show("health", health=await visit.holon.health.report(), problem=problem)
+
+
+def model_names(visit: Visit) -> list[str]:
+    """Those that could be called now, to suggest."""
+    names: list[str] = []
+    with contextlib.suppress(HolonError):
+        settings = config_files.load_settings(visit.shared.home)
+        names += [*providers.chain(settings, None), *settings.models.catalog]
+        for row in visit.shared.provider_rows(visit.shared.home):
+            if row["key_from"] not in (None, "none") and (known := providers.built_in(row["id"])):
+                names += model_catalog.known_models(known)
+    return list(dict.fromkeys(names))
+
+
+def _as_typed(value: Any, default: Any) -> str:
+    if value == default:
+        return ""
+    if isinstance(value, list) and value:
+        return ", ".join(value)
+    if isinstance(value, dict):
+        value = {k: {n: v for n, v in entry.items() if v is not None} for k, entry in value.items()}
+    return value if isinstance(value, str) else json.dumps(value, indent=2)

@@ -1,0 +1,37 @@
+"""Tasks, and one task's output."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+
+from holon.records import HolonError
+from holon.work import Task
+from holon_web.rendering import PAGE_ROWS
+from holon_web.visit import PageNumber, Visitor
+
+router = APIRouter()
+
+
+@router.get("/tasks")
+async def tasks(
+    visit: Visitor, agent: str = "", item: str = "", all: bool = False, page: PageNumber = 1
+) -> Response:
+    def keep(task: Task) -> bool:
+        owned = agent in ("", task.agent_id) and item in ("", task.work_item_id)
+        return owned and (all or task.background)
+
+    found = await visit.holon.overview.tasks(keep, PAGE_ROWS, (page - 1) * PAGE_ROWS)
+    return await visit.show("tasks", tasks=found, agent_id=agent, all=all, page=page)
+
+
+@router.get("/tasks/{id}")
+async def task(
+    visit: Visitor, id: str, before: Annotated[int | None, Query(ge=1, lt=2**62)] = None
+) -> Response:
+    task, output, problem = await visit.holon.tasks.get(id), None, None
+    try:
+        output = await visit.holon.files.output(task, before) if task.kind == "command" else None
+    except HolonError as error:
+        problem = error.error
+    items = await visit.holon.overview.items([(task.agent_id, task.work_item_id)])
+    return await visit.show("task", task=task, output=output, problem=problem, items=items)

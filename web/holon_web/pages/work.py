@@ -1,0 +1,70 @@
+"""The board, and a WorkItem."""
+
+import contextlib
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Response
+
+from holon.events import AgentChanged
+from holon.views import Activity, WorkView
+from holon.worktrees import Managed
+from holon_web import conversation, patches
+from holon_web.conversation import Window
+from holon_web.rendering import PAGE_ROWS
+from holon_web.visit import PageNumber, Visit, Visitor
+
+router = APIRouter()
+CARDS = 15
+
+
+@router.get("/work")
+async def board(
+    visit: Visitor,
+    agent: str = "",
+    q: str = "",
+    state: Annotated[Activity | None, Query()] = None,
+    page: PageNumber = 1,
+) -> Response:
+    limit, skip = (PAGE_ROWS, (page - 1) * PAGE_ROWS) if state else (CARDS, 0)
+    columns = await visit.holon.overview.board(limit, skip, agent_id=agent, words=q)
+    return await visit.show("board", board=columns, agent_id=agent, q=q, state=state, page=page)
+
+
+@router.get("/work/{id}")
+async def item(visit: Visitor, id: str, window: Annotated[Window, Query()]) -> Response:
+    holon, item = visit.holon, await visit.holon.work.get(id)
+    commits = visit.shared.stretches.of_item(item, window.before)
+    asks = await holon.overview.asks(10_000, item.agent_id)
+    cited = set(item.report.task_ids if item.report else ())
+    return await visit.show(
+        "item",
+        **await _heading(visit, item),
+        window=window,
+        stretch=await conversation.read(commits, window, item=item.id),
+        asks=[ask for ask in asks.rows if ask.work_item_id == item.id],
+        tasks=await holon.overview.tasks(lambda t: t.work_item_id == item.id or t.id in cited, 12),
+    )
+
+
+@router.get("/work/{id}/changes")
+async def changes(visit: Visitor, id: str) -> Response:
+    visit.for_operators("Files and their changes")
+    item = await visit.holon.work.get(id)
+    found = await visit.holon.files.changes(item, await _worktree(visit, item))
+    files = patches.files_in(found.patch)
+    return await visit.show("changes", **await _heading(visit, item), changes=found, files=files)
+
+
+async def _heading(visit: Visit, item: WorkView) -> dict[str, Any]:
+    return {"item": item, "agent": await visit.holon.bus.agents.get(item.agent_id)}
+
+
+async def _worktree(visit: Visit, item: WorkView) -> Managed | None:
+    """The last that it owned. Once that is tidied away, only the journal knows its branch."""
+    async with contextlib.aclosing(visit.shared.stretches.of_item(item, None)) as commits:
+        async for one in commits:
+            for agent in (e.agent for e in one.commit.events if isinstance(e, AgentChanged)):
+                for tree in (workspace.worktree for workspace in agent.workspaces):
+                    if tree and tree.owner == item.id:
+                        return tree
+    return None

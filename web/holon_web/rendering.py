@@ -1,0 +1,52 @@
+"""The templates, and what they may call."""
+
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlencode
+
+import jinja2
+from jinja2.runtime import Context
+
+from holon.text import clip, headline
+from holon_bus.bus import now
+from holon_web import markup, words
+
+PAGE_ROWS = 50
+
+
+def url(path: str, /, **query: Any) -> str:
+    given = {name: 1 if value is True else value for name, value in query.items() if value}
+    return f"{path}?{urlencode(given, errors='replace')}" if given else path
+
+
+def _masking(show: Callable[..., Any]) -> Callable[..., Any]:
+    """The gateway hides secrets from viewers in the finished page, where tags may split one."""
+
+    @jinja2.pass_context
+    def shown(context: Context, text: str, *more: Any, **named: Any) -> Any:
+        return show(context["visit"].masked(text), *more, **named)
+
+    return shown
+
+
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("holon_web"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+TEMPLATES.globals |= {"url": url, "now": now, "PAGE_ROWS": PAGE_ROWS}
+TEMPLATES.filters |= {
+    show.__name__: _masking(show)
+    for show in (markup.markdown, markup.code, markup.terminal, markup.marked)
+}
+TEMPLATES.filters |= {
+    show.__name__: show
+    for show in (
+        *(markup.arguments, markup.pretty, markup.visible, clip, headline),
+        *(words.span, words.relative, words.dollars, words.cost, words.tokens),
+        *(words.short, words.label, words.plural),
+    )
+}

@@ -1,0 +1,112 @@
+"""The workbench as an ASGI application, behind the gateway's guard.
+
+It only reads. The guard leaves the caller in `request.state`, and a request with none gets an
+empty shell, whose script fetches the page with the browser's key. Forms call the HTTP API.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, StreamingResponse
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.staticfiles import StaticFiles
+from starlette.types import Message, Receive, Scope, Send
+
+from holon.records import HolonError, explain
+from holon_bus.bus import Bus, Live
+from holon_bus.client import Client
+from holon_bus.client.stretches import Stretches
+from holon_bus.home import Home
+from holon_web.live import Pulse
+from holon_web.pages import (
+    agents,
+    events,
+    files,
+    home,
+    library,
+    search,
+    settings,
+    tasks,
+    usage,
+    work,
+)
+from holon_web.rendering import TEMPLATES
+from holon_web.visit import Shared, Visit, Visitor
+
+PAGES = (home, agents, work, tasks, files, events, search, usage, library, settings)
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+_STATUS = {"not_found": 404, "forbidden": 403, "unavailable": 503}
+
+
+class Site:
+    def __init__(
+        self,
+        bus: Bus,
+        home: Home,
+        stop: asyncio.Event,
+        provider_rows: Callable[[Home], list[dict[str, Any]]],
+    ) -> None:
+        self._shared = Shared(Client(bus), home, provider_rows, Pulse(bus, stop), Stretches(bus))
+        caught = (HolonError, HTTPException, RequestValidationError)
+        self._app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(caught, _trouble))
+        self._app.state.shared = self._shared
+        self._app.mount("/static", StaticFiles(packages=[("holon_web", "static")]))
+        self._app.add_api_route("/live", _live)
+        self._app.add_api_route("/frame", _frame)
+        for page in PAGES:
+            self._app.include_router(page.router)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        static = scope["path"].startswith("/static/")
+
+        async def guarded(message: Message) -> None:
+            if "headers" in message:
+                caching = {"Cache-Control": "no-cache" if static else "no-store"}
+                MutableHeaders(scope=message).update(HEADERS | caching)
+            await send(message)
+
+        if static or "caller" in scope.get("state", ()):
+            return await self._app(scope, receive, guarded)
+        shell = TEMPLATES.get_template("shell.html").render()
+        return await HTMLResponse(shell)(scope, receive, guarded)
+
+    async def run(self, bus: Bus, home: Home) -> None:
+        """The records are read once now, so that the first visitor does not wait for them."""
+        await bus.work_items.all(), await bus.tasks.all(), await bus.asks.all()
+        await self._shared.pulse.run()
+
+
+async def _live(visit: Visitor, agent: str = "", item: str = "", task: str = "") -> Response:
+    def show(draft: Live) -> str:
+        return visit.render("draft", draft=draft) if item in ("", draft.thread) else ""
+
+    frames = visit.shared.pulse.frames(agent, task, show)
+    return StreamingResponse(frames, 200, {"X-Accel-Buffering": "no"}, "text/event-stream")
+
+
+async def _frame(visit: Visitor) -> Response:
+    """All but the page itself, for pages that are too costly to fetch at every change."""
+    return await visit.show("frame")
+
+
+async def _trouble(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        error = HolonError("invalid", "That address cannot be read.", explain(error.errors()))
+    elif not isinstance(error, HolonError):
+        error = HolonError("not_found", "There is no such page.")
+    if not hasattr(request.state, "caller"):
+        return Response(error.error, 404, media_type="text/plain")
+    return await Visit(request).show("trouble", _STATUS.get(error.code, 422), error=error)

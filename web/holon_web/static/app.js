@@ -1,0 +1,181 @@
+// Starts the page, and answers clicks, keys and forms.
+
+import { reset, send, toast } from "./forms.js";
+import { go, hasMoved, refresh, stayCurrent, update } from "./page.js";
+import { signedIn, signIn, signOut } from "./session.js";
+
+const $ = (id) => document.getElementById(id);
+const here = () => location.pathname + location.search + location.hash;
+const on = (type, selector, act) =>
+  document.addEventListener(type, (event) => {
+    const target = event.target.closest?.(selector);
+    if (target) act(target, event);
+  });
+
+function setTheme(theme) {
+  localStorage.setItem("holon-theme", (document.documentElement.dataset.theme = theme));
+}
+
+const COMMANDS = {
+  "sign-out": () => signOut().catch(() => toast("Holon does not answer.", true)),
+  menu: (button) => (button.ariaExpanded = document.body.classList.toggle("menu")),
+  details: (button) => (button.ariaExpanded = document.body.classList.toggle("details")),
+  close: (button) => button.closest("dialog").close(),
+  discard: (button) => (reset(button.form), refresh()),
+  detach: (button) => attach(button.form, []),
+  theme() {
+    const dark = getComputedStyle(document.documentElement).colorScheme === "dark";
+    const wanted = dark ? "light" : "dark";
+    setTheme(matchMedia(`(prefers-color-scheme: ${wanted})`).matches ? "" : wanted);
+  },
+  async copy(button) {
+    getSelection().selectAllChildren(button.previousElementSibling);
+    if (!navigator.clipboard) return; // There is none over plain HTTP, but the text is selected.
+    await navigator.clipboard.writeText(button.previousElementSibling.textContent);
+    toast("Copied.");
+  },
+};
+
+on("click", "[data-do]", (button) => COMMANDS[button.dataset.do](button));
+
+on("click", "[data-opens]", (button) => {
+  const dialog = $(button.dataset.opens);
+  const form = dialog.querySelector("form");
+  if (form?.classList.contains("replied")) reset(form);
+  for (const [name, value] of Object.entries(JSON.parse(button.dataset.fill ?? "{}"))) {
+    form.elements[name].value = value;
+  }
+  dialog.showModal();
+  showRelevantFields();
+});
+
+on("click", "a[href]", (link, event) => {
+  if (link.origin !== location.origin) return void (link.target = "_blank");
+  if (event.button || event.metaKey || event.ctrlKey || event.shiftKey || event.altKey) return;
+  if (link.getAttribute("href").startsWith("#")) return;
+  event.preventDefault();
+  document.body.classList.remove("menu", "details");
+  if ("inPlace" in link.dataset) update(link.href).catch(() => go(link.href));
+  else go(link.href);
+});
+
+on("submit", "form", async (form, event) => {
+  event.preventDefault();
+  if (form.id === "sign-in") return start(form.elements.token.value.trim());
+  if (form.hasAttribute("action")) {
+    const query = new URLSearchParams([...new FormData(form)].filter(([, value]) => value));
+    return go(`${form.getAttribute("action")}?${query}`.replace(/\?$/, ""), "filter");
+  }
+  const sent = await send(form, event.submitter);
+  if (sent?.next) return go(sent.next);
+  if (!sent) return;
+  if (form.matches(".composer")) scrollTo(0, document.body.scrollHeight);
+  if ("still" in $("main").dataset) update(here()).catch(refresh);
+  else refresh();
+});
+
+let typing;
+on("input", "form[action] :is(select, input):not([data-on-enter])", (field) => {
+  clearTimeout(typing);
+  const pause = field.matches("select, [type=radio], [type=checkbox]") ? 0 : 300;
+  typing = setTimeout(() => field.isConnected && field.form.requestSubmit(), pause);
+});
+
+on("input", "[data-draft]", (field) => {
+  if (field.value) sessionStorage.setItem(field.id, field.value.slice(0, 500_000));
+  else sessionStorage.removeItem(field.id);
+});
+
+// A field with data-when="kind=a" counts only while the field `kind` has that value.
+function showRelevantFields() {
+  for (const group of document.querySelectorAll("[data-when]")) {
+    const [name, value] = group.dataset.when.split("=");
+    const choice = group.closest("form").querySelector(`[data-choice=${name}]`);
+    group.hidden = choice.value !== value;
+    for (const field of group.querySelectorAll("input, textarea")) field.disabled = group.hidden;
+  }
+}
+on("input", "[data-choice]", showRelevantFields);
+
+function attach(form, files) {
+  const chosen = new DataTransfer();
+  for (const file of files) chosen.items.add(file);
+  form.elements.attachments.files = chosen.files;
+  listAttachments(form.elements.attachments);
+}
+
+function listAttachments(field) {
+  const list = field.form.querySelector(".attached");
+  list.hidden = !field.files.length;
+  list.querySelector("span").textContent = [...field.files].map((file) => file.name).join(", ");
+}
+
+on("input", ".composer [type=file]", listAttachments);
+on("dragover", ".composer", (_, event) => event.preventDefault());
+for (const type of ["paste", "drop"]) {
+  on(type, ".composer", (form, event) => {
+    const { files } = event.clipboardData ?? event.dataTransfer;
+    if (!files.length) return;
+    event.preventDefault();
+    attach(form, [...form.elements.attachments.files, ...files]);
+  });
+}
+
+on("mouseover", "time", (time) => (time.title = new Date(time.dateTime).toLocaleString()));
+
+let leader = -Infinity;
+document.addEventListener("keydown", (event) => {
+  const { key, target } = event;
+  const commanding = event.metaKey || event.ctrlKey;
+  if (event.isComposing || !$("main")) return;
+  if (key === "Enter" && target.matches("textarea")) {
+    const chat = "enter" in target.dataset && matchMedia("(pointer: fine)").matches;
+    if (!commanding && (!chat || event.shiftKey)) return;
+    event.preventDefault();
+    return target.form.requestSubmit(target.form.querySelector(".primary"));
+  }
+  if (key === "Escape") {
+    document.body.classList.remove("menu", "details");
+    if (!target.closest("dialog") && target.matches("textarea, input")) target.blur();
+  }
+  const editing = target.closest("textarea, input, select, dialog");
+  const chord = commanding ? key === "k" && "/" : !editing && !event.altKey && key;
+  const pressed = event.timeStamp - leader < 1500 ? `g ${chord}` : chord;
+  leader = chord === "g" ? event.timeStamp : -Infinity;
+  const bound = [...document.querySelectorAll("[data-key]")].find((e) => e.dataset.key === pressed);
+  if (!bound) return;
+  event.preventDefault();
+  if (bound.matches("textarea")) bound.focus();
+  else bound.click();
+});
+
+document.addEventListener("shown", () => {
+  for (const field of document.querySelectorAll("[data-zone]")) {
+    field.defaultValue = Intl.DateTimeFormat().resolvedOptions().timeZone;
+  }
+});
+
+async function start(secret) {
+  try {
+    if (secret) await signIn(secret);
+  } catch (error) {
+    if (signedIn() || !$("sign-in")) toast(error.message, true);
+    else $("sign-in").querySelector(".problem").textContent = error.message;
+  }
+  if (signedIn()) return go(here(), "pop");
+  if (!$("sign-in")) return location.reload();
+  $("sign-in").hidden = false;
+  $("sign-in").elements.token.focus();
+}
+
+function arrive() {
+  const code = location.hash.match(/^#(link_\w+)$/)?.[1];
+  if (code) history.replaceState(null, "", location.pathname);
+  if (code || hasMoved()) start(code);
+}
+
+history.scrollRestoration = "manual";
+document.documentElement.dataset.theme = localStorage.getItem("holon-theme") ?? "";
+addEventListener("popstate", arrive);
+stayCurrent();
+arrive();

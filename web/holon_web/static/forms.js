@@ -1,0 +1,158 @@
+// Sends a form to the HTTP API as JSON. A failure shows its reason and keeps what was typed.
+//
+// On the form, its button or its chosen option:
+//   data-post, data-patch  the route, in which {name} takes that field out of the body
+//   data-confirm           a question to ask first
+//   data-done, data-then   what to say afterwards, and where to go; {path} is from the reply
+//   data-changed           send only the fields that were changed
+//   data-stay              leave the fields as they are
+//   data-under             send the fields inside one of this name
+// On a field: data-as names a reader below, and data-empty is the JSON to send when it is empty.
+// An element with data-reply shows that field of the reply.
+
+import { isEdited } from "./morph.js";
+import { request } from "./session.js";
+
+const lines = (text) => text.split("\n").map((line) => line.trim()).filter(Boolean);
+const STATES = { x: "completed", X: "completed", "~": "in_progress" };
+
+const READERS = {
+  json: (text) => JSON.parse(text),
+  line: (text) => `${text}\n`,
+  minutes: (text) => Math.round(Number(text) * 60_000),
+  time: (text) => new Date(text).toISOString(),
+  lines,
+  pairs: (text) =>
+    Object.fromEntries(
+      lines(text).map((line) => {
+        const pair = line.match(/^([^=:\s]+)\s*[=:]\s*(.*)$/);
+        if (!pair) throw new Error("each line needs a name, then = or :, then a value");
+        return pair.slice(1);
+      }),
+    ),
+  todos: (text) =>
+    lines(text).map((line) => {
+      const [, mark, words] = line.match(/^(?:[-*]\s+)?(?:\[([ xX~]?)\]\s*)?(.*)$/s);
+      return { text: words, state: STATES[mark] ?? "pending" };
+    }),
+};
+
+const upload = (file) =>
+  new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onerror = () => reject(new Error(`${file.name} cannot be read.`));
+    reader.onload = () =>
+      resolve({ name: file.name, media_type: file.type, data_base64: reader.result.split(",")[1] });
+    reader.readAsDataURL(file);
+  });
+
+async function read(form, button, onlyChanged) {
+  const body = {};
+  for (const field of form.elements) {
+    const { name, type, value, dataset } = field;
+    if (!name || field.disabled || (type === "submit" && field !== button)) continue;
+    if (onlyChanged && !isEdited(field) && !isRechosen(field)) continue;
+    if (type === "file") {
+      const files = [...field.files];
+      if (files.reduce((sum, file) => sum + file.size, 0) > 25 * 2 ** 20) {
+        throw new Error("The attachments are over the limit of 25 MB.");
+      }
+      if (files.length) body[name] = await Promise.all(files.map(upload));
+    } else if (type === "checkbox" || type === "radio") {
+      if (!field.checked) continue;
+      if (dataset.as === "list") (body[name] ??= []).push(value);
+      else body[name] = field.hasAttribute("value") ? value : true;
+    } else if (value.trim() === "" && dataset.as !== "line") {
+      if ("empty" in dataset) body[name] = JSON.parse(dataset.empty);
+    } else {
+      try {
+        const plain = field.matches("input") ? value.trim() : value;
+        body[name] = dataset.as ? READERS[dataset.as](value) : plain;
+      } catch (error) {
+        field.focus();
+        throw new Error(`${field.labels[0]?.firstChild.textContent.trim()}: ${error.message}`);
+      }
+    }
+  }
+  return body;
+}
+
+const isRechosen = (field) => field.matches("select") && !field.selectedOptions[0]?.defaultSelected;
+const dig = (value, path) => path.split(".").reduce((inner, name) => inner?.[name], value);
+const attempts = new WeakMap();
+
+// Resolves to what was to follow, or to null after a failure.
+export async function send(form, button) {
+  const option = form.querySelector("option[data-post]:checked");
+  const told = { ...form.dataset, ...option?.dataset, ...button?.dataset };
+  if (form.ariaBusy || (told.confirm && !confirm(told.confirm))) return null;
+  const status = form.querySelector(".problem");
+  form.ariaBusy = "true";
+  if (status) status.textContent = "";
+  try {
+    const reply = await call(form, told, await read(form, button, "changed" in told));
+    attempts.delete(form);
+    if (!("stay" in told)) reset(form);
+    if (!showReply(form, reply)) form.closest("dialog")?.close();
+    const fill = (text, how) => text?.replace(/\{([\w.]+)\}/g, (_, path) => how(dig(reply, path)));
+    if (told.done) toast(fill(told.done, String));
+    return { next: fill(told.then, encodeURIComponent) };
+  } catch (error) {
+    if (status) status.textContent = error.message;
+    else toast(error.message, true);
+    return null;
+  } finally {
+    form.ariaBusy = null;
+  }
+}
+
+async function call(form, told, fields) {
+  const url = (told.patch ?? told.post).replace(/\{(\w+)\}/g, (_, name) => {
+    const value = fields[name] ?? "";
+    delete fields[name];
+    if (!/^\w[\w@.-]*$/.test(value)) throw new Error("A name has letters, digits, - and _.");
+    return encodeURIComponent(value);
+  });
+  const body = JSON.stringify(told.under ? { [told.under]: fields } : fields);
+  // The same request again has the same key, so a retry after a lost reply is done once.
+  if (attempts.get(form)?.request !== url + body) {
+    const key = crypto.getRandomValues(new Uint32Array(4)).join("-");
+    attempts.set(form, { request: url + body, key });
+  }
+  const headers = { "Content-Type": "application/json", "Idempotency-Key": attempts.get(form).key };
+  const reply = await request(url, { method: told.patch ? "PATCH" : "POST", headers, body })
+    .then((response) => response.json())
+    .catch(() => ({ ok: false, code: "unavailable", error: "Holon does not answer. Try again." }));
+  const failed = reply.changes?.filter((change) => change.result === "failed") ?? [];
+  if (failed.length) reply.error = failed.map((one) => `${one.name}: ${one.detail}`).join("\n");
+  if (reply.ok !== false && !failed.length) return reply;
+  if (reply.code !== "unavailable") attempts.delete(form);
+  throw new Error(`${reply.error} ${/openapi/.test(reply.hint) ? "" : (reply.hint ?? "")}`.trim());
+}
+
+function showReply(form, reply) {
+  const places = [...form.querySelectorAll("[data-reply]")];
+  for (const place of places) {
+    place.textContent = dig(reply, place.dataset.reply) ?? "";
+    place.closest(".secret").hidden = !place.textContent;
+  }
+  const shown = places.some((place) => place.textContent);
+  form.classList.toggle("replied", shown);
+  return shown;
+}
+
+export function reset(form) {
+  const kept = [...form.querySelectorAll("[data-sticky]")].map((field) => [field, field.value]);
+  form.reset();
+  for (const [field, value] of kept) field.value = value;
+  for (const field of form.elements) field.dispatchEvent(new Event("input", { bubbles: true }));
+  showReply(form, {});
+}
+
+export function toast(text, bad = false) {
+  const note = Object.assign(document.createElement("p"), { textContent: text });
+  note.className = bad ? "toast bad" : "toast";
+  note.onclick = () => getSelection().isCollapsed && note.remove();
+  document.getElementById("toasts").append(note);
+  setTimeout(() => note.remove(), bad ? 15_000 : 4000);
+}

@@ -1,0 +1,110 @@
+// Makes the page equal to a fresh rendering while touching as little as it can, so that drafts,
+// focus, selections and what is unfolded stay. Elements are matched by id, and else in order.
+
+const OURS = new Set(["open", "aria-busy"]);
+
+export const isEdited = (field) =>
+  field.matches("textarea, input:not([type=hidden], [type=checkbox], [type=radio])") &&
+  field.value !== field.defaultValue;
+
+export function morph(old, fresh) {
+  if (old.nodeType === Node.TEXT_NODE) return morphText(old, fresh.data);
+  if (old.nodeType !== Node.ELEMENT_NODE || old.matches("[data-keep], dialog[open]")) return;
+  if (old.isEqualNode(fresh)) return;
+  for (const { name } of [...old.attributes]) {
+    if (!fresh.hasAttribute(name) && !OURS.has(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (old.getAttribute(name) !== value && !OURS.has(name)) old.setAttribute(name, value);
+  }
+  const chosen = old.matches("select") && !old.selectedOptions[0]?.defaultSelected && old.value;
+  morphChildren(old, fresh);
+  if (chosen && [...old.options].some((option) => option.value === chosen)) old.value = chosen;
+}
+
+export function morphChildren(parent, fresh) {
+  const wanted = [...fresh.childNodes];
+  const ids = new Set(wanted.map((node) => node.id).filter(Boolean));
+  const byId = new Map([...parent.children].filter((e) => ids.has(e.id)).map((e) => [e.id, e]));
+  let next = parent.firstChild;
+  const pass = () => {
+    const node = next;
+    next = next.nextSibling;
+    drop(node);
+  };
+  for (const node of wanted) {
+    while (next?.id && !ids.has(next.id)) pass();
+    const match = node.id ? byId.get(node.id) : alike(next, node);
+    if (!match || match.nodeName !== node.nodeName) {
+      if (match) drop(match);
+      parent.insertBefore(node, next?.parentNode === parent ? next : null);
+      continue;
+    }
+    while (next && next !== match && !ids.has(next.id)) pass();
+    if (next === match) next = next.nextSibling;
+    else move(match, next);
+    morph(match, node);
+  }
+  while (next) pass();
+}
+
+// The first of the same kind, before any element that has an id.
+function alike(from, node) {
+  for (let old = from; old && !old.id; old = old.nextSibling) {
+    if (old.nodeName === node.nodeName) return old;
+    if (node.nodeType !== Node.ELEMENT_NODE) break;
+  }
+  return null;
+}
+
+function move(node, before) {
+  const focused = document.activeElement;
+  if (node.parentNode.moveBefore) node.parentNode.moveBefore(node, before);
+  else node.parentNode.insertBefore(node, before);
+  if (node.contains(focused)) focused.focus({ preventScroll: true });
+}
+
+// What holds a draft or a selection stays until a later refresh finds it free.
+function drop(node) {
+  if (node.nodeType === Node.ELEMENT_NODE) {
+    if ([...node.querySelectorAll("textarea, input")].some(isEdited)) {
+      return node.classList.add("outdated");
+    }
+    if (isSelected(node)) return;
+  }
+  node.remove();
+}
+
+export function isSelected(node) {
+  const selection = getSelection();
+  return !selection.isCollapsed && selection.containsNode(node, true);
+}
+
+function morphText(node, text) {
+  if (node.data === text) return;
+  let same = 0;
+  while (same < text.length && node.data[same] === text[same]) same += 1;
+  node.replaceData(same, node.data.length - same, text.slice(same));
+}
+
+// Runs a change. Whoever was at the end of a feed stays at its end, and anyone else at their line.
+export function keepingPlace(change) {
+  const page = document.scrollingElement;
+  const atEnd = (box) => box.scrollHeight - box.scrollTop - box.clientHeight < 48;
+  const following = feeds().filter((box) => atEnd(box) && getSelection().isCollapsed);
+  const top = (element) => element.getBoundingClientRect().top;
+  const marks = [...document.querySelectorAll("main :is(article, li, tr)[id]")]
+    .filter((element) => element.getBoundingClientRect().bottom > 60 && !element.closest("aside"))
+    .slice(0, 5)
+    .map((element) => [element, top(element)]);
+  const anchored = page.scrollTop > 0 || feeds().includes(page);
+  change();
+  const [mark, was] = marks.find(([element]) => element.isConnected) ?? [];
+  if (mark && anchored) page.scrollTop += top(mark) - was;
+  for (const box of following) box.scrollTop = box.scrollHeight;
+}
+
+export const feeds = () =>
+  [...document.querySelectorAll("[data-follow]")].map((element) =>
+    element.dataset.follow === "page" ? document.scrollingElement : element,
+  );

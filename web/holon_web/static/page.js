@@ -1,0 +1,152 @@
+// Fetching pages, and keeping the open one current over one stream.
+
+import { feeds, isSelected, keepingPlace, morph, morphChildren } from "./morph.js";
+import { request } from "./session.js";
+
+const SILENCE = 15_000; // The stream says something every five seconds.
+const $ = (id) => document.getElementById(id);
+const parse = (html) => new DOMParser().parseFromString(html, "text/html");
+const sleep = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));
+const here = () => location.pathname + location.search;
+
+let visits = 0;
+let shownAt = null;
+let listening = null;
+let draft = "";
+
+export async function go(url, how = "push") {
+  const visit = ++visits;
+  document.body.classList.add("loading");
+  try {
+    const fresh = await load(url);
+    if (visit !== visits) return;
+    history.replaceState(how === "pop" ? history.state : { top: scrollY }, "");
+    if (how !== "pop") history[how === "push" ? "pushState" : "replaceState"]({}, "", url);
+    if (how === "filter") morph($("app"), fresh.getElementById("app"));
+    else enter(fresh, how === "pop" ? history.state?.top : undefined);
+    shownAt = here();
+    settle();
+    listen();
+  } catch {
+    if (visit !== visits) return;
+    connection("lost");
+    if (how === "pop") setTimeout(() => visit === visits && go(url, how), 1000);
+  } finally {
+    if (visit === visits) document.body.classList.remove("loading");
+  }
+}
+
+export const hasMoved = () => shownAt !== here();
+
+async function load(url) {
+  const response = await request(url, { signal: AbortSignal.timeout(60_000) });
+  const fresh = parse(await response.text());
+  if (!fresh.getElementById("app")) throw new Error(`No page, but status ${response.status}`);
+  return fresh;
+}
+
+function enter(fresh, top) {
+  draft = "";
+  $("app").replaceWith(fresh.getElementById("app"));
+  for (const field of document.querySelectorAll("[data-draft]")) {
+    field.value = sessionStorage.getItem(field.id) ?? field.value;
+  }
+  scrollTo(0, top ?? 0);
+  const target = $(location.hash.slice(1));
+  if (top === undefined && !target) for (const box of feeds()) box.scrollTop = box.scrollHeight;
+  if (target?.matches("dialog")) target.showModal();
+  else target?.scrollIntoView({ block: "center" });
+  const typing = matchMedia("(pointer: fine)").matches && $("main").querySelector("[data-focus]");
+  if (!target && (typing || shownAt)) (typing || $("main")).focus({ preventScroll: true });
+}
+
+function settle() {
+  const { needs } = $("nav").dataset;
+  const title = `${needs > 0 ? `(${needs}) ` : ""}${$("main").dataset.title} · Holon`;
+  if (document.title !== title) document.title = title;
+  if ($("draft") && !isSelected($("draft"))) morphChildren($("draft"), parse(draft).body);
+  document.dispatchEvent(new Event("shown"));
+}
+
+let refreshing = false;
+let stale = false;
+
+// One at a time, and the slower the page the rarer.
+export async function refresh() {
+  stale = true;
+  if (refreshing) return;
+  refreshing = true;
+  while (stale) {
+    stale = false;
+    const began = performance.now();
+    await update().catch(() => connection("lost"));
+    await sleep(Math.min(2 * (performance.now() - began), 2000));
+  }
+  refreshing = false;
+}
+
+export async function update(url) {
+  const [visit, main] = [visits, $("main")];
+  const { still, pinned } = main.dataset;
+  const framed = !url && still !== undefined;
+  const frame = `/frame?frame=${encodeURIComponent(location.pathname)}`;
+  const fresh = await load(url ?? (framed ? frame : (pinned ?? here())));
+  if (visit !== visits || (!url && pinned !== main.dataset.pinned)) return;
+  // A passing fault must not replace a good page.
+  const faulty = fresh.getElementById("unavailable") && !$("unavailable");
+  keepingPlace(() => {
+    for (const id of framed || faulty ? ["nav", "banners"] : ["app"]) {
+      morph($(id), fresh.getElementById(id));
+    }
+    settle();
+  });
+  connection("");
+}
+
+function connection(state) {
+  const words = { lost: "Connection lost. Reconnecting…", away: "The bus is away. Waiting for it…" };
+  $("connection").textContent = words[state] ?? "";
+}
+
+// A browser has six connections to a host, so a hidden tab gives its stream up, and polls.
+async function listen() {
+  listening?.abort();
+  const { signal } = (listening = new AbortController());
+  for (let pause = 250; !signal.aborted && !document.hidden; pause = Math.min(2 * pause, 3000)) {
+    try {
+      for await (const [event, data] of events(`/live?${$("main").dataset.live ?? ""}`, signal)) {
+        pause = 250;
+        if (event === "changed") refresh();
+        if (event === "away") connection("away");
+        // An ended draft stays until the refresh that brings what it became.
+        if (event === "draft" && (draft = data)) keepingPlace(settle);
+      }
+    } catch {
+      // Whatever ended the stream, the answer is to open it again.
+    }
+    if (!signal.aborted) connection("lost");
+    await sleep(pause);
+  }
+}
+
+async function* events(url, signal) {
+  const silent = new AbortController();
+  let watch = setTimeout(() => silent.abort(), SILENCE);
+  const response = await request(url, { signal: AbortSignal.any([signal, silent.signal]) });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = "", read; !(read = await reader.read()).done; ) {
+    clearTimeout(watch);
+    watch = setTimeout(() => silent.abort(), SILENCE);
+    const frames = (rest + read.value).split("\n\n");
+    rest = frames.pop();
+    for (const frame of frames) {
+      const [, event, data] = frame.match(/^event: (\w+)\ndata: (.*)$/s);
+      yield [event, JSON.parse(data)];
+    }
+  }
+}
+
+export function stayCurrent() {
+  document.addEventListener("visibilitychange", () => $("main") && listen());
+  setInterval(() => $("main") && refresh(), 15_000); // For hidden tabs, and for "5m ago".
+}
