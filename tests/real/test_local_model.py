@@ -10,6 +10,7 @@ import pytest
 
 from holon_bus.client import Client
 from holon_bus.server.ports import free_port
+from holon_gateways.daemon.endpoint import local_endpoint
 from support.system import System
 from support.waiting import eventually
 
@@ -62,8 +63,11 @@ def test_a_real_model_runs_a_shell_command(ollama, tmp_path):
         installing = {**os.environ, "HOLON_HOME": str(holon.home.path)}
         assert start("config", "set", "model.default", f"ollama/{MODEL}", env=installing) == 0
         env = {**holon.env, "OLLAMA_HOST": ollama}
+        # Among all the tools this model picks CreateWorkItem, and then never runs the command.
+        assert start("config", "set", "tools.families", "commands", env=env) == 0
         try:
             status = start("run", "Run this shell command: echo hi > hello.txt", env=env)
         finally:
-            asyncio.run(print_transcripts(holon.bus_url))
+            if local_endpoint(holon.home):
+                asyncio.run(print_transcripts(holon.bus_url))
     assert (status, (clone / "hello.txt").read_text()) == (0, "hi\n")
