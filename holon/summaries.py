@@ -41,12 +41,21 @@ class Draft:
 
 
 def draft(
-    thread: str, past: Sequence[Round], earlier: ev.Compacted | None, talk: Conversation
+    thread: str,
+    past: Sequence[Round],
+    earlier: ev.Compacted | None,
+    talk: Conversation,
+    *,
+    unseen: bool = False,
 ) -> Draft:
-    """The oldest rounds, as many as one call can read. The latest few are left as they are."""
+    """The oldest rounds, as many as one call can read. The latest few are left as they are.
+
+    `unseen` says that the model has yet to read the last round's results, so it gets more room.
+    """
     window, kept, taken = talk.window, 0, len(past)
     while taken > 1 and len(past) - taken < LONGEST_HISTORY // 8:
-        if (kept := kept + entries_size(talk.round(past[taken - 1]))) > window.kept:
+        most = window.free if unseen and taken == len(past) else window.kept
+        if (kept := kept + entries_size(talk.round(past[taken - 1]))) > most:
             break
         taken -= 1
     parts = [envelope(SUMMARY, clip(earlier.notes, window.summary))] if earlier else []

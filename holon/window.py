@@ -37,6 +37,11 @@ class Window:
         return max(self.room - self.fixed, _LEAST_FREE)
 
     @property
+    def stretched(self) -> int:
+        """The room, less some of the margin in our count. Only a small window needs it."""
+        return self.room + min(self.room // 4, _LEAST_FREE)
+
+    @property
     def guidance(self) -> int:
         return min(self.free // 5, 64_000)
 
@@ -54,8 +59,8 @@ class Window:
 
     @property
     def messages(self) -> int:
-        """The new messages of one request."""
-        return self.free // 5
+        """The new messages of one request: a fifth, and what the others leave of a large window."""
+        return self.free - self.guidance - self.instructions - self.briefing - self.summary
 
     @property
     def results(self) -> int:

@@ -44,8 +44,8 @@ async def small(shared, client, agent):
     return shared
 
 
-async def _published(client):
-    return "scripted/small" in (await client.bus.settings()).models.catalog
+async def _published(client, model="scripted/small"):
+    return model in (await client.bus.settings()).models.catalog
 
 
 async def test_twenty_items_keep_their_own_facts_through_500_turns(small, client, agent):
@@ -213,3 +213,26 @@ async def test_usage_is_kept_per_turn_item_agent_and_model(shared, client, agent
         assert row["cost_usd"] == pytest.approx(read / 1000)
         assert row["key"] == keys.get(by, row["key"])
     assert f"${read / 1000:.2f}" in shared.cli("usage", "--agent", agent).stdout
+
+
+async def test_on_a_window_that_the_tools_nearly_fill_the_model_still_sees_each_result(
+    shared, client, agent
+):
+    seen = []
+
+    def model(request):
+        assert tokens(request) <= 8192 * 3 // 4
+        if is_summary(request):
+            return say("Notes. " * 100)
+        seen.append("\n2000" in request.last)
+        if len(seen) == 5:
+            return call("CompleteWorkItem", report="Counted.")
+        return [say("Next I count again. " * 20), call("ExecCommand", cmd="seq 2000")]
+
+    shared.model.script = model
+    set_setting(shared.home, "models.catalog.scripted/tiny", {"context_window_tokens": 8192})
+    await eventually(lambda: _published(client, "scripted/tiny"))
+    await client.agents.set_model(agent, "scripted/tiny")
+    (shared.home.agent_home(agent) / "AGENTS.md").write_text("Count with care. " * 100)
+    await watch.item_in(client, await watch.open_item(client, agent, "Count. " * 40), "done")
+    assert seen == [False, True, True, True, True]

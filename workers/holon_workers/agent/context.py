@@ -105,8 +105,10 @@ class Context:
         entries += talk.told(new.briefing if new else "", shown)
         system = (await self.archive.get(opening.system)).decode()
         prompt = Prompt(system=system, entries=tuple(entries), tools=specs)
-        too_long = prompt_size(prompt) > window.room or len(remembering.history) > LONGEST_HISTORY
-        draft = summaries.draft(remembering.id, past, summary, talk) if too_long and past else None
+        unseen, draft = turn.rounds > 0, None
+        room = window.stretched if unseen and len(past) == 1 else window.room
+        if past and (prompt_size(prompt) > room or len(remembering.history) > LONGEST_HISTORY):
+            draft = summaries.draft(remembering.id, past, summary, talk, unseen=unseen)
         return Request(prompt, shown, new, sections, guidance, window, draft)
 
     def _policy_section(self, agent: Agent) -> Section:
