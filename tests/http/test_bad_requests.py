@@ -1,6 +1,7 @@
 """Bad ids, bodies and parameters, and the limits: a clear refusal, and nothing stored."""
 
 import json
+import re
 
 import pytest
 
@@ -40,7 +41,8 @@ async def test_unknown_routes_and_methods(api):
 
 async def test_unknown_and_malformed_ids(api, routes):
     for route in routes:
-        if "zzz" in route and route.startswith("GET") and "/runs/" not in route:
+        # Hosts have no records, so an unknown one is one that does not answer.
+        if "zzz" in route and route.startswith("GET") and not re.search("/(runs|hosts)/", route):
             assert "zzz" in await api.refusal(404, route)
             for odd in ("*", "%3E", "a.b", "%00", "%20", "%ff", "é", "x" * 5000):
                 await api.refusal(404, route.replace("zzz", odd))

@@ -79,7 +79,7 @@ def build_app(gateway: Gateway) -> FastAPI:
             Middleware(Idempotency, gateway.bus),
         ],
         exception_handlers=dict.fromkeys(errors.CAUGHT_BY_FASTAPI, errors.handle),
-        responses={"4XX": {"model": errors.Error}},
+        responses={"4XX": errors.DESCRIBED},
     )
     app.state.gateway = gateway
     for noun in (service, sources, callbacks, sign_ins):

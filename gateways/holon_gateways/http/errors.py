@@ -43,6 +43,10 @@ class Error(Record):
     hint: str
 
 
+# Spelled out, since a `model` would get the media type of its route, which may be a stream.
+DESCRIBED = {"content": {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}}
+
+
 def refusal(
     code: str, error: str, hint: str = "", headers: Mapping[str, str] | None = None
 ) -> Response:

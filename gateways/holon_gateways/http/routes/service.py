@@ -7,6 +7,7 @@ from fastapi import APIRouter
 
 from holon.agents import MAIN
 from holon.records import HolonError
+from holon_gateways.http.errors import Error
 from holon_gateways.http.gateway import Holon, This, Who
 
 router = APIRouter(tags=["service"])
@@ -29,7 +30,7 @@ CAPABILITIES = (
 )
 
 
-@open_router.get("/healthz")
+@open_router.get("/healthz", responses={503: {"model": Error}})
 async def health(gateway: This) -> dict[str, bool]:
     if not gateway.bus.connection.nats.is_connected:
         raise HolonError("unavailable", "The bus is not connected.", "See `holon daemon status`.")
