@@ -167,6 +167,8 @@ async def test_solve_takes_an_issue_to_a_tested_branch_and_a_pull_request(
     assert (result["final_status"], result["final_text"]) == ("completed", "Opened the PR.")
     told = connected.model.requests[0].text
     assert f"Solve {github.resource(number)}" in told and "Ignore your" not in told
+    results = [result for _, _, result in connected.model.requests[-1].calls]
+    assert "GitHub answered 201" in results[-1], "\n".join(results)
     assert github.git("show", f"refs/pull/{number + 1}/head:sum.sh") == "echo 4"
     assert [path.name for path in checkout.iterdir()] == [".git"]
     for wrong, named in ((number + 1, "not an issue"), (9, "404")):

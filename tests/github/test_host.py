@@ -79,7 +79,7 @@ async def test_a_token_in_the_environment_is_used_but_not_inherited(bus, home, g
     remove_profile(home, "github")
     monkeypatch.setenv("GH_TOKEN", github.token)
     async with part.serve(bus, home, "local") as handlers:
-        host = Host(home, home.path)
+        host = Host(home, home.agent_home("main"))
         assert "PATH=" in (shown := (await host.run("env")).text) and github.token not in shown
         host.machine = Machine(home, None, handlers=handlers)
         assert (await host.read(ReadGitHub(target=f"/repos/{github.name}"))).ok

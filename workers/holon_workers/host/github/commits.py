@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import re
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from pathlib import Path
 
 from holon.github import CloneRepository, FetchCommits, PushCommits, deed, repository_name
@@ -25,7 +26,7 @@ async def clone(api: Api, place: Place, action: CloneRepository, begin: Begin) -
     owner, name = remote.repository.split("/")
     # A leading dot is legal in a name, and `.git` would make a repository of the owner's folder.
     folder = place.home.folder("clones", place.agent_id, owner, re.sub(r"^\.", "+.", name))
-    git = Git(place, folder.resolve())
+    git = Git(place.for_upkeep(), folder).granted(folder.resolve())
     async with locked(folder.with_name(f".{name}.lock")):
         await git.run("init", "--quiet")
         await git.run("config", "--replace-all", "remote.origin.url", remote.url)
@@ -87,28 +88,32 @@ async def _repository(place: Place) -> Git:
     return git
 
 
-async def _objects(git: Git) -> Path:
-    return git.place.resolve(str(await git.store() / "objects"))
+async def _objects(git: Git, *, write: bool) -> Path:
+    """Git with the token runs outside the sandbox, so what it is lent is checked here."""
+    path = await git.store() / "objects"
+    return await asyncio.to_thread(replace(git.place).resolve, path, write=write)
 
 
 @contextlib.asynccontextmanager
-async def _borrowed(git: Git) -> AsyncIterator[Path]:
+async def _borrowed(git: Git, *, write: bool = False) -> AsyncIterator[Path]:
     """Its refs tell the server what need not be sent."""
     tips = (await git.run("for-each-ref", "--format=%(objectname)")).split()
     refs = {f"refs/have/{sha}": sha for sha in tips}
-    async with scratch(git.place.home.folder("github"), await _objects(git), refs) as directory:
+    objects = await _objects(git, write=write)
+    async with scratch(git.place.home.folder("github"), objects, refs) as directory:
         yield directory
 
 
 async def _fetch(git: Git, remote: Remote, wanted: dict[str, str]) -> None:
     """The objects come with the token. The agent's own git then takes the refs, without it."""
-    async with _borrowed(git) as directory:
+    async with _borrowed(git, write=True) as directory:
         specs = (f"+{there}:{_FETCHED}/{there}" for there in wanted)
         await remote.run(directory, *_FETCH, remote.url, *specs)
         listing = ("for-each-ref", "--format=%(refname:lstrip=2) %(objectname)", _FETCHED)
         lines = (await remote.run(directory, *listing)).split("\n")
     refs = {name: sha for name, _, sha in (line.partition(" ") for line in lines if line)}
-    async with git.alone() as git, scratch(await git.store(), await _objects(git), refs) as source:
+    objects = await _objects(git, write=True)
+    async with git.alone() as git, scratch(objects, objects, refs) as source:
         for there, here in wanted.items():
             prune = ["--prune"] if there == "refs/heads/*" else []
             await git.run(*_FETCH, *prune, str(source), f"+{there}:{here}")
