@@ -14,6 +14,7 @@ import pytest
 from typer.testing import CliRunner
 
 from holon_gateways.cli.main import app
+from support.github_outage import outage_url
 
 HOLON = [sys.executable, "-m", "holon_gateways.cli"]
 
@@ -59,7 +60,7 @@ class Terminal:
         self._master, slave = pty.openpty()
         self.process = subprocess.Popen(
             [*HOLON, *args],
-            env=system.env | {"TERM": "xterm"},
+            env=system.env | {"TERM": "xterm", "OLLAMA_HOST": outage_url()},
             cwd=system.work,
             stdin=slave,
             stdout=slave,
@@ -76,7 +77,10 @@ class Terminal:
 
     def reply(self, question, answer):
         self.wait_for(question)
-        os.write(self._master, f"{answer}\n".encode())
+        self.type(f"{answer}\n")
+
+    def type(self, keys):
+        os.write(self._master, keys.encode())
 
     def finish(self):
         while self._read():

@@ -1,8 +1,10 @@
 """What holds for every command: help, exit codes, connecting, speed and safe text."""
 
 import json
+import shlex
 import subprocess
 import sys
+from importlib import resources
 
 import pytest
 from typer.testing import CliRunner
@@ -24,6 +26,18 @@ def test_every_command_has_plain_help(name):
     for path in paths(load(name), [name]):
         result = CliRunner().invoke(app, [*path, "--help"], catch_exceptions=False)
         assert result.exit_code == 0 and result.stdout.startswith("Usage:"), path
+        assert "Example" in result.stdout or "Commands:" in result.stdout, path
+
+
+def test_the_examples_can_be_parsed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "holon.pem").touch()
+    for line in (resources.files("holon_gateways.cli") / "examples.txt").read_text().splitlines():
+        _, name, *words = shlex.split(line)
+        command = load(name)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        assert command.make_context(name, words).args == [], line
 
 
 @pytest.mark.parametrize(
@@ -110,6 +124,12 @@ def test_doctor_reports_each_part(sh, shared, tmp_path):
     checks = {check["name"]: check for check in sh.json("doctor --no-call")["checks"]}
     assert checks["daemon"]["detail"] == f"Running at {shared.url}"
     assert checks["nats-server"]["status"] == checks["scripted/model"]["status"] == "ok"
+    assert checks["bus"]["status"] == checks["git"]["status"] == "ok"
+    assert "No token" in checks["github"]["detail"] and "free" in checks["disk"]["detail"]
+    # What only this shell has or lacks is nothing to the daemon.
+    shell = {"PATH": str(tmp_path), "GITHUB_TOKEN": "t", "HOLON_MODEL": "openai/none"}
+    others = {c["name"]: c for c in shared.json("doctor", "--no-call", env=shell)["checks"]}
+    assert all(others[name] == checks[name] for name in ("git", "github", "scripted/model"))
 
     broken = System(tmp_path)
     (broken.home.path / "config.json").write_text("{")

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from holon_bus.home import Home
+from holon_gateways.cli import service
 from holon_gateways.cli.api import Json, given_token, with_flags
 from holon_gateways.cli.flags import AsJson
 from holon_gateways.cli.output import say
@@ -139,6 +140,10 @@ def logs(
     with contextlib.suppress(KeyboardInterrupt):
         for line in log:
             say(line)
+
+
+daemon_app.command()(listening(service.install))
+daemon_app.command()(service.uninstall)
 
 
 @listening

@@ -1,5 +1,7 @@
 """`holon doctor`: everything that could keep Holon from working here, with what to do about it."""
 
+import asyncio
+import contextlib
 import os
 import shutil
 import sys
@@ -12,34 +14,47 @@ from holon.records import HolonError
 from holon_bus.config_files import load_settings
 from holon_bus.home import Home
 from holon_bus.server.binary import look_for_server, server_version
+from holon_gateways.checkup import Finding, check_all
 from holon_gateways.cli.api import Api
 from holon_gateways.cli.flags import AsJson
 from holon_gateways.cli.output import CommandError, show, table
+from holon_gateways.cli.progress import waiting
 from holon_gateways.daemon import control
 from holon_gateways.daemon.children import ROLES
-from holon_gateways.model_setup import check_setup
-
-Finding = tuple[str, str]
-"""A status (ok, warn or fail) and its detail."""
+from holon_gateways.daemon.endpoint import local_endpoint
 
 _NO_SANDBOX = "`guarded` commands run with no sandbox, and stricter modes refuse them."
 
 
 def doctor(
-    call: Annotated[bool, typer.Option(help="Try the model with one real call.")] = True,
+    call: Annotated[bool, typer.Option(help="Really ask the model and GitHub.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Check the home, the tools, the daemon, the sandbox and the model. Exits 1 on a failure.
+    """Check the bus, the model, the sandbox, git, GitHub and the disk. Exits 1 on a failure.
+
+    A running daemon does the checks, with its own PATH and keys. Otherwise this shell's count.
 
     Example: holon doctor --no-call
     """
     home = Home.from_env()
-    checks = [_run(name, check, home) for name, check in CHECKS.items()]
-    checks += check_setup(home, call=call)
+    with waiting("Checking") if sys.stderr.isatty() else contextlib.nullcontext():
+        checks = [_run(name, check, home) for name, check in CHECKS.items()]
+        checks += _as_the_daemon_sees_it(home, call)
     ok = all(check["status"] != "fail" for check in checks)
     rows = [[check["status"], check["name"], check["detail"]] for check in checks]
     show(as_json, {"ok": ok, "checks": checks}, table(rows))
     raise typer.Exit(0 if ok else 1)
+
+
+def _as_the_daemon_sees_it(home: Home, call: bool) -> list[dict[str, str]]:
+    checks: list[dict[str, str]] = []
+    try:
+        return list(Api().post("/api/control/doctor", call=call))
+    except CommandError as error:
+        if local_endpoint(home):
+            detail = f"The daemon could not check, so what follows is this shell's view. {error}"
+            checks.append({"name": "view", "status": "warn", "detail": detail})
+    return checks + asyncio.run(check_all(home, None, call=call))
 
 
 def _run(name: str, check: Callable[[Home], Finding], home: Home) -> dict[str, str]:
@@ -56,15 +71,7 @@ def _home(home: Home) -> Finding:
         return "fail", f"{nearest} is not a folder that you can write to. Set HOLON_HOME to one."
     if nearest == home.path and nearest.stat().st_mode & 0o077:
         return "warn", f"Others may look into it. Run `chmod 700 {home.path}`."
-    if (free := shutil.disk_usage(nearest).free) < 2**30:
-        return "warn", f"{home.path} has only {free // 2**20} MB free."
     return "ok", str(home.path)
-
-
-def _git(_: Home) -> Finding:
-    if path := shutil.which("git"):
-        return "ok", path
-    return "warn", "It is not on PATH, so agents cannot work with repositories."
 
 
 def _server(home: Home) -> Finding:
@@ -123,7 +130,6 @@ def _library(home: Home) -> Finding:
 
 CHECKS = {
     "home": _home,
-    "git": _git,
     "nats-server": _server,
     "daemon": _daemon,
     "sandbox": _sandbox,

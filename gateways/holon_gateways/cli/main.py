@@ -2,7 +2,9 @@
 
 import importlib
 import io
+import os
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,6 +14,8 @@ from holon_gateways.cli.output import CommandError, note
 
 # name: ("module:attribute", summary). The attribute is a Typer group or a single function.
 COMMANDS = {
+    "tui": ("tui:tui", "Open the terminal workbench."),
+    "open": ("open:open_gui", "Open the web workbench, signed in."),
     "run": ("run:run", "Do one job in this directory, and wait for the result."),
     "prompt": ("messages:prompt", "Send an agent a message."),
     "inbox": ("messages:inbox", "Show what needs you."),
@@ -73,7 +77,20 @@ def load(name: str) -> Any:
         parent.add_typer(target, name=name)
     else:
         parent.command(name)(target)
-    return typer.main.get_group(parent).commands[name]
+    command = typer.main.get_group(parent).commands[name]
+    examples = Path(__file__).with_name("examples.txt").read_text(encoding="utf-8")
+    _add_example(command, f"holon {name} ", examples.splitlines())
+    return command
+
+
+def _add_example(command: Any, start: str, examples: list[str]) -> None:
+    """For a command whose own help has none. A group shows the first of its commands'."""
+    below = getattr(command, "commands", {})
+    for name, inner in below.items():
+        _add_example(inner, f"{start}{name} ", examples)
+    example = next((line for line in examples if f"{line} ".startswith(start)), None)
+    if example and "Example" not in (command.help or ""):
+        command.epilog = f"\b\nExample: {example}"
 
 
 app = typer.Typer(
@@ -93,6 +110,7 @@ def holon(
 
     \b
     Examples:
+      holon                                   set up what is missing, and open the workbench
       holon run "Fix the failing test"        one job, in this directory
       holon prompt "Keep the docs up to date" hand work to the agent `main`
       holon inbox                             see what needs you
@@ -103,7 +121,9 @@ def holon(
         print(f"holon {metadata.version('holon-workbench')}", flush=True)
         raise typer.Exit
     if ctx.invoked_subcommand is None:
-        print(ctx.get_help(), flush=True)
+        from holon_gateways.cli.tui import first_steps
+
+        first_steps()
 
 
 def main() -> None:
@@ -112,15 +132,20 @@ def main() -> None:
     try:
         app(prog_name="holon")
     except Exception as error:
-        if not _is_refusal(error):
+        if os.environ.get("HOLON_DEBUG"):
             raise
-        note(f"Error: {error}")
+        note(f"Error: {_explain(error)}")
         sys.exit(1)
 
 
-def _is_refusal(error: Exception) -> bool:
+def _explain(error: Exception) -> str:
     if isinstance(error, CommandError):
-        return True
+        return str(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"Cannot use {error.filename}: {error.strerror}. Check it and its permissions."
     from holon.records import HolonError  # Late, since it is slow to import.
 
-    return isinstance(error, HolonError)
+    if isinstance(error, HolonError):
+        return str(error)
+    cause = f"{type(error).__name__}: {error}"[:500]
+    return f"Holon has a fault of its own ({cause}). HOLON_DEBUG=1 shows where, for a report."

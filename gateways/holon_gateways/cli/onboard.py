@@ -1,24 +1,49 @@
-"""`holon onboard`: choosing a model, by questions on a terminal."""
+"""`holon onboard`: getting a daemon and a model, by questions on a terminal."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import typer
 
 from holon_bus.home import Home
-from holon_gateways.cli.output import CommandError, can_ask, note
+from holon_gateways.cli.output import CommandError, can_ask, note, safe
+from holon_gateways.cli.progress import waiting
+from holon_gateways.daemon.endpoint import local_endpoint
+
+if TYPE_CHECKING:
+    from holon_gateways.model_finding import Find
 
 _OTHER = "other"
 _SHOWN_MODELS = 12
 
 
 def onboard() -> None:
-    """Choose a provider, store its key and pick a model, which is then tried with one call."""
+    """Find or choose a provider, store its key and pick a model, which is tried with one call.
+
+    Example: DEEPSEEK_API_KEY=... holon onboard
+    """
     from holon_bus.providers import NO_MODEL
 
     if not can_ask():
         steps = NO_MODEL.replace("No model is set. Choose one", "Elsewhere, choose a model")
         raise CommandError("invalid", "This asks questions, so it needs a terminal.", steps)
-    _interview(Home.from_env())
+    home = Home.from_env()
+    interview(home, daemon_sees_this_shell=local_endpoint(home) is None)
+    note('Next: `holon` opens the workbench, and `holon run "..."` does one job.')
+
+
+def start_daemon(home: Home) -> None:
+    from holon.records import HolonError
+    from holon_gateways.daemon import control
+    from holon_gateways.daemon.options import Options
+
+    try:
+        options = Options().on_free_port()
+    except HolonError:
+        options = Options(port=0)  # Clients find any port through the home.
+    with waiting("Starting Holon") as remark:
+        url = control.start(home, options, remark).url
+    note(f"The daemon stays running at {url}. Stop it with `holon daemon stop`.")
 
 
 def ensure_model(home: Home, model: str | None) -> None:
@@ -29,48 +54,82 @@ def ensure_model(home: Home, model: str | None) -> None:
     problem = providers.setup_problem(home, load_settings(home), model)
     if problem == providers.NO_MODEL and can_ask():
         note("No model is set yet.")
-        _interview(home)
+        interview(home, daemon_sees_this_shell=local_endpoint(home) is None)
     elif problem:
         raise CommandError("invalid", problem)
 
 
-def _interview(home: Home) -> None:
+def interview(home: Home, daemon_sees_this_shell: bool) -> None:
+    """Until a model has answered, or the user takes one that did not."""
     from holon.records import HolonError
     from holon.setting_keys import parse_value
     from holon_bus.config_files import set_setting
+    from holon_gateways.model_finding import find_providers
     from holon_gateways.model_setup import probe
 
-    failed = False
+    with waiting("Looking for keys, a Codex login and Ollama"):
+        found = find_providers(home)
+    find, failed = _ask_which(found), False
     while True:
         try:
-            provider = _ask_provider(home, ask_for_key=failed)
-            model = parse_value("model.default", f"{provider}/{_ask_model(provider)}")
-            note(f"Trying {model} …")
-            if not (result := probe(home, model))["ok"]:
-                note(result["error"])
+            provider = find.provider_id if find else _ask_provider(home, ask_for_key=failed)
+            model = parse_value("model.default", f"{provider}/{_ask_model(home, provider)}")
+            with waiting(f"Trying {model}"):
+                result = probe(home, model)
+            note(f"It answered in {result['seconds']} s." if result["ok"] else result["error"])
             if result["ok"] or typer.confirm("Use it all the same?", err=True):
+                _offer_to_save(home, provider, daemon_sees_this_shell)
                 set_setting(home, "model.default", model)
                 note(f"The default model is now {model}.")
                 return
         except HolonError as error:
             note(str(error))
-        failed = True
+        find, failed = None, True
+
+
+def _ask_which(found: Sequence["Find"]) -> "Find | None":
+    if not found:
+        note("No key, Codex login or running Ollama was found. Choose a provider:")
+        return None
+    note("Found here:")
+    by_id = {find.provider_id: find for find in found}
+    remarks = {id: find.how for id, find in by_id.items()} | {_OTHER: "choose from all providers"}
+    while (chosen := _choose("Use", remarks, found[0].provider_id)) not in remarks:
+        note(f"{chosen} is not in this list.")
+    return by_id.get(chosen)
+
+
+def _offer_to_save(home: Home, provider_id: str, daemon_sees_this_shell: bool) -> None:
+    from holon_bus.config_files import CREDENTIALS, load_settings, set_profile
+    from holon_bus.providers import endpoint
+
+    key = endpoint(home, load_settings(home), provider_id).key
+    if not key.source.startswith("$"):
+        return
+    note(f"The key is in {key.source}, and the daemon will not see later shells.")
+    if typer.confirm(safe(f"Save it in {home.path / CREDENTIALS}?"), default=True, err=True):
+        set_profile(home, provider_id, key.secret, "bearer_token" if key.bearer else "api_key")
+        _use_profile(home, provider_id)
+    elif daemon_sees_this_shell:
+        note("Then start the daemon only from shells that have it.")
+    else:
+        note("The running daemon may lack it: run `holon daemon restart` from this shell.")
 
 
 def _ask_provider(home: Home, ask_for_key: bool) -> str:
+    from holon.records import HolonError
     from holon_gateways.model_setup import change_provider, provider_row, provider_rows
 
-    rows = {row["id"]: row for row in provider_rows(home)}
-    remarks = {id: _remark(row["key_from"]) for id, row in rows.items()}
-    remarks[_OTHER] = "any OpenAI-compatible address"
-    provider = _choose("Provider", list(remarks), list(remarks.values()))
+    remarks = {row["id"]: _remark(row["key_from"]) for row in provider_rows(home)}
+    provider = _choose("Provider", remarks | {_OTHER: "any OpenAI-compatible address"})
     if provider == _OTHER:
         provider = _ask("A name for it", "local")
         change_provider(home, provider, base_url=_ask("Its address, such as http://host:8000/v1"))
         ask_for_key = True
     row = provider_row(home, provider)
     if provider == "openai-codex":
-        note(row["problem"] or "Holon uses the Codex CLI's login.")
+        if row["problem"]:
+            raise HolonError("invalid", row["problem"])
     elif row["problem"] or ask_for_key:
         _ask_key(home, provider, needed=bool(row["problem"]))
     return provider
@@ -78,40 +137,50 @@ def _ask_provider(home: Home, ask_for_key: bool) -> str:
 
 def _ask_key(home: Home, provider: str, needed: bool) -> None:
     from holon_bus.config_files import read_key, set_profile
-    from holon_gateways.model_setup import change_provider, provider_row
 
     question = "API key (not shown)" if needed else "API key (not shown; Enter to skip)"
     default = None if needed else ""
     key = typer.prompt(question, default, hide_input=True, show_default=False, err=True)
     if key:
         set_profile(home, provider, read_key(key.encode(errors="replace")))
-        if provider_row(home, provider)["key_from"] != f"profile {provider}":
-            change_provider(home, provider, credential_profile=provider)
+        _use_profile(home, provider)
 
 
-def _ask_model(provider_id: str) -> str:
+def _use_profile(home: Home, provider: str) -> None:
+    from holon_gateways.model_setup import change_provider, provider_row
+
+    if provider_row(home, provider)["key_from"] != f"profile {provider}":
+        change_provider(home, provider, credential_profile=provider)
+
+
+def _ask_model(home: Home, provider_id: str) -> str:
     from holon_bus.model_catalog import known_models
     from holon_bus.providers import OLLAMA, built_in
+    from holon_gateways.model_finding import SUGGESTED, ollama_models
 
     provider = built_in(provider_id)
-    # What Ollama has depends on the machine, not on a table.
-    known = known_models(provider) if provider and provider is not OLLAMA else []
-    names = [model.partition("/")[2] for model in known]
+    if provider is OLLAMA:
+        names = ollama_models(home)
+        usual = next(iter(names), None)
+    else:
+        names = [model.partition("/")[2] for model in known_models(provider)] if provider else []
+        usual = SUGGESTED.get(provider.names[0]) if provider else None
     if len(names) > _SHOWN_MODELS:
         note(f"{len(names)} models are known. Type a name, or a part of one to search.")
-        typed = _ask("Model").removeprefix(f"{provider_id}/")
+        typed = _ask("Model", usual).removeprefix(f"{provider_id}/")
         names = [name for name in names if typed.lower() in name.lower()]
         if typed in names or not names:
             return typed
-    chosen = _choose("Model", names, [""] * len(names)) if names else _ask("Model")
+        usual = usual if usual in names else None
+    chosen = _choose("Model", dict.fromkeys(names, ""), usual) if names else _ask("Model", usual)
     return chosen.removeprefix(f"{provider_id}/")
 
 
-def _choose(what: str, names: Sequence[str], remarks: Sequence[str]) -> str:
-    for number, (name, remark) in enumerate(zip(names, remarks, strict=True), 1):
-        note(f"{number:>4}  {name:<14}{remark}".rstrip())
-    typed = _ask(f"{what} (a number or a name)")
-    return {str(number): name for number, name in enumerate(names, 1)}.get(typed, typed)
+def _choose(what: str, remarks: dict[str, str], default: str | None = None) -> str:
+    for number, (name, remark) in enumerate(remarks.items(), 1):
+        note(f"{number:>4}  {name:<13} {remark}".rstrip())
+    typed = _ask(f"{what} (a number or a name)", default)
+    return {str(number): name for number, name in enumerate(remarks, 1)}.get(typed, typed)
 
 
 def _remark(key_from: str | None) -> str:
@@ -119,4 +188,4 @@ def _remark(key_from: str | None) -> str:
 
 
 def _ask(question: str, default: str | None = None) -> str:
-    return str(typer.prompt(question, default, err=True)).strip()
+    return str(typer.prompt(question, default and safe(default), err=True)).strip()

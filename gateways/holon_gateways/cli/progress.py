@@ -3,19 +3,21 @@
 import contextlib
 import json
 import os
+import sys
+import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from holon_gateways.cli.api import Json
-from holon_gateways.cli.output import cut, one_line, safe
+from holon_gateways.cli.output import cut, note, one_line, safe
 
 _OUTPUT_LINES = 10
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _DIM, _BOLD, _RED = "2", "1", "31"
 # The argument that says most about a call, by preference.
-_TELLING = ("cmd", "path", "objective", "reason", "summary", "query", "url", "task_id")
+TELLING = ("cmd", "path", "objective", "reason", "summary", "query", "url", "task_id")
 
 
 class Progress:
@@ -52,6 +54,9 @@ class Progress:
             spinner = _SPINNER[int(waited * 10) % len(_SPINNER)]
             self._write(self._fit(f"{spinner} {self.doing} ({waited:.0f}s)"), _DIM)
             self._mid_line, self._spinning = False, True
+
+    def clear(self) -> None:
+        self._write("")
 
     def show(self, event: Json) -> None:
         if not self.is_shown:
@@ -142,6 +147,35 @@ class Progress:
         self._spinning = False
 
 
+@contextlib.contextmanager
+def waiting(doing: str) -> Iterator[Callable[[str], None]]:
+    """Show that something slow goes on. What this gives prints a remark above the spinner."""
+    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+        note(f"{doing} …")
+        yield note
+        return
+    progress, done, writing = Progress(sys.stderr), threading.Event(), threading.Lock()
+    progress.doing = doing
+
+    def spin() -> None:
+        while not done.wait(0.1):
+            with writing:
+                progress.tick()
+
+    def remark(text: str) -> None:
+        with writing:
+            progress.clear()
+            note(text)
+
+    (spinner := threading.Thread(target=spin, daemon=True)).start()
+    try:
+        yield remark
+    finally:
+        done.set()
+        spinner.join()
+        progress.clear()
+
+
 def _runs_named(payload: Json) -> list[str]:
     """The runs that an event makes its thread serve."""
     start = payload.get("start") or payload
@@ -153,6 +187,6 @@ def _runs_named(payload: Json) -> list[str]:
 def _gist(arguments: str) -> str:
     try:
         values = json.loads(arguments)
-        return next((str(values[name]) for name in _TELLING if name in values), "")
+        return next((str(values[name]) for name in TELLING if name in values), "")
     except (ValueError, TypeError, RecursionError):
         return arguments

@@ -17,7 +17,7 @@ from holon_bus.home import Home
 from holon_gateways.cli import stream
 from holon_gateways.cli.api import Api, Json, agent_path, connected, control_path
 from holon_gateways.cli.flags import AsJson, Text, agent_ids, read_text
-from holon_gateways.cli.onboard import ensure_model
+from holon_gateways.cli.onboard import ensure_model, start_daemon
 from holon_gateways.cli.output import CommandError, note, show
 from holon_gateways.cli.progress import Progress
 from holon_gateways.daemon.endpoint import local_endpoint
@@ -182,26 +182,12 @@ def _prepare(api: Api, agent_id: str | None, model: str | None) -> None:
     if local_endpoint(home) is None:
         if agent_id is None:
             ensure_model(home, model)
-        _start_daemon(home)
+        start_daemon(home)
     if model or api.get("/api/handshake")["runtime"]["default_model"]:
         return
     agents = api.get("/api/agents/list", limit=10_000) if agent_id else []
     if not any(a["model"] for a in agents if a["identity"]["agent_id"] == str(agent_id).lower()):
         ensure_model(home, None)
-
-
-def _start_daemon(home: Home) -> None:
-    from holon.records import HolonError
-    from holon_gateways.daemon import control
-    from holon_gateways.daemon.options import Options
-
-    try:
-        options = Options().on_free_port()
-    except HolonError:
-        options = Options(port=0)  # Clients find any port through the home.
-    note("Starting Holon …")
-    url = control.start(home, options, note).url
-    note(f"The daemon stays running at {url}. Stop it with `holon daemon stop`.")
 
 
 @contextlib.contextmanager

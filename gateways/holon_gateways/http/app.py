@@ -14,6 +14,7 @@ from holon_gateways.http.idempotency import Idempotency
 from holon_gateways.http.routes import (
     agents,
     callbacks,
+    doctor,
     events,
     github,
     history,
@@ -55,6 +56,7 @@ NOUNS = (
     subscriptions,
     sources,
     callbacks,
+    doctor,
     github,
     notifications,
     screens,

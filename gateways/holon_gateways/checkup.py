@@ -1,0 +1,89 @@
+"""Checks of what Holon stands on. They see the PATH, keys and disk of their own process."""
+
+import asyncio
+import shutil
+import subprocess
+import time
+
+from holon.records import HolonError
+from holon_bus.bus import Bus
+from holon_bus.config_files import load_settings
+from holon_bus.github.api import Api, NoAnswer, RateLimited, http_client
+from holon_bus.github.token import Tokens, how_to_set
+from holon_bus.home import Home
+from holon_gateways.model_setup import Row, check_setup
+
+LOW_BYTES, FULL_BYTES = 2**30, 100 * 2**20
+
+Finding = tuple[str, str]
+"""A status (ok, warn or fail) and its detail."""
+
+
+async def check_all(home: Home, bus: Bus | None, *, call: bool) -> list[Row]:
+    """With `call`, the model and GitHub are really asked. GitHub needs the bus for that."""
+    checks = {
+        "disk": asyncio.to_thread(_disk, home),
+        "git": asyncio.to_thread(_git),
+        "github": _github(home, bus if call else None),
+    }
+    checks = ({"bus": _bus(bus)} if bus else {}) | checks
+    setup = asyncio.create_task(asyncio.to_thread(check_setup, home, call=call))
+    rows = []
+    for name, check in checks.items():
+        try:
+            status, detail = await check
+        except (HolonError, OSError, subprocess.SubprocessError) as error:
+            status, detail = "fail", str(error)
+        rows.append({"name": name, "status": status, "detail": detail})
+    return rows + await setup
+
+
+async def _bus(bus: Bus) -> Finding:
+    began = time.monotonic()
+    await bus.journal.end()
+    took, version = time.monotonic() - began, bus.connection.nats.connected_server_version
+    server = f"nats-server {version.major}.{version.minor}.{version.patch}"
+    return "ok", f"{server} answered in {took * 1000:.0f} ms."
+
+
+def _disk(home: Home) -> Finding:
+    nearest = next(path for path in (home.path, *home.path.parents) if path.exists())
+    if (free := shutil.disk_usage(nearest).free) >= LOW_BYTES:
+        return "ok", f"{free / 2**30:.0f} GB free."
+    text = f"{home.path} has only {free // 2**20} MB free. Make room, or input will be refused."
+    return "fail" if free < FULL_BYTES else "warn", text
+
+
+def _git() -> Finding:
+    if not (path := shutil.which("git")):
+        text = "It is not on PATH, so agents cannot work with repositories."
+        return "warn", f"{text} Install it, then run `holon daemon restart`."
+
+    def git(*arguments: str) -> str:
+        command = [path, *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=10, cwd="/")
+        return done.stdout.strip()
+
+    if not (version := git("--version").removeprefix("git version ")):
+        return "fail", f"{path} does not run. Try `{path} --version` to see why."
+    if not git("var", "GIT_AUTHOR_IDENT"):
+        hint = "Set user.name and user.email with `git config --global`."
+        return "warn", f"{version} at {path} has no author for commits. {hint}"
+    return "ok", f"{version} at {path}"
+
+
+async def _github(home: Home, bus: Bus | None) -> Finding:
+    settings = load_settings(home).github
+    if (token := await Tokens(home).find(settings)) is None:
+        return "warn", f"No token, which only work on GitHub needs. {how_to_set(settings)}"
+    if bus is None:
+        return "ok", f"A token from {token.origin}; not tried."
+    try:
+        async with await http_client() as http:
+            reply = await Api(bus, http, settings, token).send("GET", "/user")
+    except (NoAnswer, RateLimited) as error:
+        return "warn", str(error)
+    if reply.status == 403:  # What an app's token gets.
+        return "ok", f"The token from {token.origin} is accepted, but is not a user's."
+    login = user.get("login") if isinstance(user := reply.checked(), dict) else None
+    return "ok", f"Signed in as {login}, with the token from {token.origin}."

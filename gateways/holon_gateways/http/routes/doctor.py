@@ -1,0 +1,21 @@
+"""Checks as the daemon sees them, since its environment is not that of the caller's shell."""
+
+from fastapi import APIRouter
+from pydantic import StrictBool
+
+from holon_gateways import checkup
+from holon_gateways.http.bodies import Strict
+from holon_gateways.http.gateway import This
+from holon_gateways.model_setup import Row
+
+router = APIRouter(tags=["service"])
+
+
+class Checkup(Strict):
+    call: StrictBool = True
+
+
+@router.post("/api/control/doctor")
+async def doctor(gateway: This, body: Checkup) -> list[Row]:
+    """Each is `{name, status: ok|warn|fail, detail}`. `call` really asks the model and GitHub."""
+    return await checkup.check_all(gateway.home, gateway.bus, call=body.call)

@@ -1,0 +1,373 @@
+"""The main screen: its layout and keys, and sending what the user writes."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+from rich.console import RenderableType
+from textual import events
+from textual.app import App, ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, Vertical
+
+from holon.records import HolonError
+from holon.work import Ask
+from holon_bus.client.sender import check_text
+from holon_gateways.cli.output import safe
+from holon_gateways.tui import commands, panels, steering
+from holon_gateways.tui.composer import Composer
+from holon_gateways.tui.conversation import Conversation
+from holon_gateways.tui.dialogs import Dialog
+from holon_gateways.tui.drawing import Hang, line, plain
+from holon_gateways.tui.link import Dial
+from holon_gateways.tui.notebook import Notebook, save
+from holon_gateways.tui.requests import Request
+from holon_gateways.tui.session import Session, Target
+from holon_gateways.tui.sheet import Lines, Sheet
+from holon_gateways.tui.watching import TaskView
+
+T = TypeVar("T")
+WIDE_COLUMNS = 120
+FRAME_SECONDS = 0.06
+NOTICE_SECONDS = 6
+SAVE_SECONDS = 2
+_KEYS = {
+    "ctrl+p": "palette",
+    "ctrl+o": "command('inbox')",
+    "ctrl+t": "next_target",
+    "ctrl+n": "next_agent",
+    "ctrl+r": "fold_all",
+    "ctrl+d": "leave",
+    "f1": "command('help')",
+    "shift+tab": "walk",
+    "pageup": "page(-1)",
+    "pagedown": "page(1)",
+    "ctrl+c": "interrupt",
+}
+
+
+class Workbench(App[None], inherit_bindings=False):
+    CSS_PATH = "style.tcss"
+    ENABLE_COMMAND_PALETTE = False
+    AUTO_FOCUS = "Composer, Field"
+    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (WIDE_COLUMNS, "wide")]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        *(Binding(key, action, priority=True) for key, action in _KEYS.items()),
+        Binding("ctrl+q", "quit", priority=True),
+        Binding("escape", "escape"),
+    ]
+
+    def __init__(
+        self,
+        dial: Dial,
+        place: str,
+        notebook: Path,
+        *,
+        agent_id: str | None = None,
+        path_on_host: Callable[[str], str] = str,
+        greeting: str = "",
+    ) -> None:
+        """`place` names the connection on the status line."""
+        super().__init__(ansi_color=True)  # Decides how NO_COLOR is met, before any theme is set.
+        self.theme, self.animation_level = "ansi-dark", "none"
+        self._place, self._notebook, self._path_on_host = place, notebook, path_on_host
+        self.session = Session(dial, Notebook.load(notebook))
+        self.session.choose(agent_id or self.session.agent_id)
+        self.conversation, self._menu = Conversation(self.session), Sheet("menu")
+        self.composer = Composer(self.session.notebook.sent, self._menu)
+        self._agents, self._work = Sheet("agents"), Sheet("work")
+        self._tabs, self._summary = Lines("tabs"), Lines("summary")
+        self._news, self._status = Lines("news"), Lines("status")
+        self._dirty, self._sending = asyncio.Event(), asyncio.Lock()
+        self._notice: tuple[RenderableType, float] | None = None
+        self._greeting = greeting
+        self._aim: Target | None = None
+        self._aim_is_chosen = False
+        self._unsent: tuple[Target, str, str] | None = None
+        self._drafting_for = self.session.agent_id
+        self._turn_began = self._interrupted_at = 0.0
+        self._saved = ""
+        self.fault: BaseException | None = None
+
+    def compose(self) -> ComposeResult:
+        with Horizontal():
+            yield self._agents
+            with Vertical():
+                yield from (self._tabs, self.conversation, self._summary, self._news)
+                yield from (self._menu, self.composer, self._status)
+            yield self._work
+
+    def on_mount(self) -> None:
+        self.composer.put(self.session.notebook.drafts.get(self._drafting_for, ""))
+        self.session.listeners.add(self._heard)
+        self.run_worker(self.session.run())
+        self.run_worker(self._draw())
+        self.set_interval(SAVE_SECONDS, self._save)
+        if self._greeting:
+            self.tell(self._greeting, seconds=30)
+
+    def on_unmount(self) -> None:
+        self._save()
+
+    def _handle_exception(self, error: Exception) -> None:
+        """Textual would print each frame's variables, and with them the bus's password."""
+        super()._handle_exception(error)
+        self._exit_renderables.clear()
+        self.fault = self.fault or getattr(error, "error", error)
+
+    # What commands use.
+
+    @property
+    def target(self) -> Target:
+        targets = self.session.targets()
+        same_thread = (t for t in targets if self._aim and t.thread == self._aim.thread)
+        return self._aim if self._aim in targets else next(same_thread, targets[0])
+
+    def aim_at(self, target: Target) -> None:
+        self._aim, self._aim_is_chosen = target, True
+        self._dirty.set()
+
+    def go_to(self, agent_id: str, ask: Ask | None = None) -> None:
+        self.session.choose(agent_id)
+        self._swap_drafts()
+        self.conversation.to_end()
+        if ask and not ask.approval:
+            self.aim_at(Target(agent_id, ask.work_item_id, ask.id))
+
+    def path_on_host(self, typed: str) -> str:
+        return self._path_on_host(typed.strip().strip("'\""))
+
+    async def ask(self, request: Request[T], done: str = "") -> T:
+        answer = await self.session.ask(request)
+        if done:
+            self.tell(done)
+        return answer
+
+    def attempt(self, work: Awaitable[object] | None) -> None:
+        """Do it beside the keyboard, and show why if it is refused."""
+
+        async def attempted() -> None:
+            try:
+                await work if work else None
+            except HolonError as error:
+                self.tell(str(error), failed=True)
+            self._dirty.set()
+
+        self.run_worker(attempted())
+
+    def tell(self, text: str, *, failed: bool = False, seconds: float = NOTICE_SECONDS) -> None:
+        shown = (
+            Hang(("✗ ", "red"), plain(text[:400], "red")) if failed else plain(text[:200], "green")
+        )
+        self._notice = shown, time.monotonic() + seconds * (2 if failed else 1)
+        self._dirty.set()
+
+    def notices(self) -> list[RenderableType]:
+        shown = [self._notice[0]] if self._notice and time.monotonic() < self._notice[1] else []
+        if trouble := self.session.trouble:
+            text = f"{trouble[:300]} Trying again; your draft is kept."
+            shown.append(Hang(("✗ ", "bold red"), plain(text, "red")))
+        return shown
+
+    def copy(self, text: str) -> None:
+        self.copy_to_clipboard(safe(text))
+        self.tell("Copied, if your terminal allows that.")
+
+    # Keys.
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if isinstance(self.screen, Dialog):
+            return action in ("page", "interrupt", "quit")
+        return action != "leave" or not self.composer.text
+
+    def action_leave(self) -> None:
+        self.exit()
+
+    def action_palette(self) -> None:
+        self.push_screen(commands.palette(self))
+
+    def action_command(self, name: str) -> None:
+        self.attempt(commands.COMMANDS[name].run(self, ""))
+
+    def action_next_target(self) -> None:
+        targets = self.session.targets()
+        self.aim_at(targets[(targets.index(self.target) + 1) % len(targets)])
+
+    def action_next_agent(self) -> None:
+        ids = [view.identity.agent_id for view in self.session.listed()]
+        if self.session.agent_id in ids:
+            self.go_to(ids[(ids.index(self.session.agent_id) + 1) % len(ids)])
+
+    def action_fold_all(self) -> None:
+        self.conversation.fold_all()
+        self._dirty.set()
+
+    def action_walk(self) -> None:
+        (self.composer if self.conversation.has_focus else self.conversation).focus()
+        self._dirty.set()
+
+    def action_page(self, by: int) -> None:
+        (self.screen if isinstance(self.screen, Dialog) else self.conversation).page(by)
+        self._dirty.set()
+
+    def action_escape(self) -> None:
+        if self.conversation.has_focus:
+            self.action_walk()
+        elif self.session.agent and self.session.agent.status == "running":
+            self.attempt(steering.abort(self))
+        self.conversation.to_end()
+
+    def action_interrupt(self) -> None:
+        if selected := self.screen.get_selected_text() or self.composer.selected_text:
+            self.copy(selected)
+            self.screen.clear_selection()
+        elif isinstance(self.screen, Dialog):
+            self.screen.action_close()
+        elif self.composer.text:
+            self.session.notebook.note_sent(self.composer.text)
+            self.composer.put("")
+            self.tell("Cleared. ↑ brings it back.")
+        elif time.monotonic() - self._interrupted_at < 2:
+            self.exit()
+        else:
+            self._interrupted_at = time.monotonic()
+            self.tell("Press ctrl+c again to leave. The agents go on.", seconds=2)
+
+    # Messages from the widgets.
+
+    def on_text_area_changed(self) -> None:
+        # Once there is a draft, a question that comes in must not change where it goes.
+        if not self._aim_is_chosen and self.session.story:
+            self._aim = self.target if self.composer.text else None
+        self._offer(paths=False)
+
+    def on_composer_wants_paths(self) -> None:
+        self._offer(paths=True)
+
+    def on_composer_submitted(self, submitted: Composer.Submitted) -> None:
+        if not (text := submitted.text).strip():
+            return
+        try:
+            if (command := commands.parse(text)) is None:
+                check_text(text)
+                if not self.session.is_connected:
+                    raise HolonError("unavailable", "Not sent, as there is no connection.")
+        except HolonError as error:
+            self.tell(str(error), failed=True)
+            return
+        target, self._notice = self.target, None
+        self.session.notebook.note_sent(text.rstrip())
+        self.composer.put(self.composer.text.removeprefix(text))
+        self.attempt(command[0].run(self, command[1]) if command else self._send(target, text))
+
+    def on_sheet_clicked(self, clicked: Sheet.Clicked) -> None:
+        if clicked.sheet is self._agents:
+            self.go_to(clicked.key)
+        elif clicked.sheet is self._menu:
+            self._menu.point_at(clicked.key)
+            self.composer.take_offer()
+        elif task := self.session.tasks.get(clicked.key):
+            self.push_screen(TaskView(task))
+        else:
+            self.attempt(steering.work(self, clicked.key))
+
+    def on_sheet_reached_top(self, reached: Sheet.ReachedTop) -> None:
+        if reached.sheet is self.conversation and self.session.is_connected:
+            self.attempt(self.session.load_older())
+
+    def on_resize(self, _: events.Resize) -> None:
+        self._dirty.set()
+
+    async def _send(self, target: Target, text: str) -> None:
+        # If it is not known whether a message arrived, sending it again must not double it.
+        is_again = self._unsent and self._unsent[:2] == (target, text)
+        key = self._unsent[2] if self._unsent and is_again else uuid.uuid4().hex
+        self.session.read_up_to = None
+        self.conversation.to_end()
+        try:
+            async with self._sending:
+                await self.session.ask(target.request(text.strip()), key)
+            self._unsent = None
+        except (HolonError, asyncio.CancelledError):
+            self._unsent, drafts = (target, text, key), self.session.notebook.drafts
+            if target.agent_id == self._drafting_for and self.is_running:
+                self.composer.put("\n".join(filter(None, (text, self.composer.text))))
+            else:
+                drafts[target.agent_id] = f"{text}\n{drafts.get(target.agent_id, '')}".rstrip()
+            raise
+
+    def _offer(self, paths: bool) -> None:
+        async def offer() -> None:
+            typed, found = self.composer.before_cursor, []
+            with contextlib.suppress(HolonError):
+                if paths or not self.composer.is_recalled:
+                    found = await commands.offers(self, typed, paths=paths)
+            if typed == self.composer.before_cursor:
+                self.composer.offer(found)
+                if paths and len(found) == 1:
+                    self.composer.take_offer()
+
+        self.run_worker(offer, group="offers", exclusive=True)  # type: ignore[arg-type]
+
+    def _heard(self, arrival: object) -> None:
+        if isinstance(arrival, Ask) and arrival.status == "open":
+            self.bell()
+        self._dirty.set()
+
+    def _swap_drafts(self) -> None:
+        drafts, agent_id = self.session.notebook.drafts, self.session.agent_id
+        if agent_id != self._drafting_for:
+            drafts[self._drafting_for], self._drafting_for = self.composer.text, agent_id
+            self._aim, self._aim_is_chosen, self._turn_began = None, False, 0.0
+            self.composer.put(drafts.get(agent_id, ""))
+
+    def _save(self) -> None:
+        notebook = self.session.notebook
+        drafts = notebook.drafts | {self._drafting_for: self.composer.text}
+        notebook.drafts = {agent_id: text for agent_id, text in drafts.items() if text}
+        if (data := notebook.model_dump_json()) != self._saved:
+            self._saved = data
+            save(self._notebook, data)
+
+    async def _draw(self) -> None:
+        """However fast things arrive, drawing leaves most of the time to the keyboard."""
+        while True:
+            self._dirty.clear()
+            began = time.monotonic()
+            self._redraw()
+            await asyncio.sleep(max(FRAME_SECONDS, min(3 * (time.monotonic() - began), 0.5)))
+            with contextlib.suppress(TimeoutError):  # Clocks on the screen move on.
+                await asyncio.wait_for(self._dirty.wait(), 0.15 if self._turn_began else 1)
+
+    def _redraw(self) -> None:
+        session, now = self.session, time.monotonic()
+        self._swap_drafts()
+        if session.story and session.story.newest_at:
+            session.notebook.seen[session.agent_id] = session.story.newest_at
+        is_running = session.agent is not None and session.agent.status == "running"
+        self._turn_began = (self._turn_began or now) if is_running else 0.0
+        is_wide = self.size.width >= WIDE_COLUMNS
+        self._tabs.say([] if is_wide else [panels.agent_tabs(session, self.size.width)])
+        self._summary.say([] if is_wide else panels.work_summary(session))
+        if is_wide:
+            self._agents.cursor = session.agent_id
+            self._agents.show(panels.agent_list(session))
+            self._work.show(panels.work_panel(session))
+        self.conversation.redraw()
+        target = self.target
+        news: list[RenderableType] = [*panels.inbox_line(session, target), *self.notices()]
+        if self.conversation.has_focus:
+            news.append(panels.keys(("↑↓", "move"), ("enter", "fold or unfold"), ("esc", "back")))
+        elif not self.conversation.at_end:
+            news.append(line(("↓ There is more below: pgdn", "dim")))
+        if doing := panels.activity_line(session, now - self._turn_began):
+            news.insert(0, doing)
+        self._news.say(news)
+        self._status.say([panels.status_line(session, self._place)])
+        self.composer.label(*panels.address(session, target))
+        if isinstance(self.screen, Dialog) and self.screen.is_mounted:
+            self.screen.redraw()

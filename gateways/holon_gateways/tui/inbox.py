@@ -1,0 +1,87 @@
+"""The inbox of all agents, in which one key answers, approves or denies."""
+
+import uuid
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from rich.console import RenderableType
+
+from holon.work import Ask
+from holon_gateways.cli.output import relative
+from holon_gateways.tui import requests
+from holon_gateways.tui.dialogs import Action, Picker, Question, Row
+from holon_gateways.tui.drawing import EDITS, Sides, diff, edit_of, fields, line, markdown, plain
+from holon_gateways.tui.panels import ask_gist
+from holon_gateways.tui.story import read_arguments
+
+if TYPE_CHECKING:
+    from holon_gateways.tui.app import Workbench
+
+_KINDS = {"approval": ("‖ ", "yellow"), "question": ("? ", "yellow"), "attention": ("! ", "red")}
+
+
+async def show(app: "Workbench", _: str = "") -> None:
+    def rows() -> list[Row]:
+        return [_row(app, ask) for ask in app.session.asks.values()]
+
+    first = min(app.session.asks.values(), key=app.session.urgency, default=None)
+    start_at, empty = first.id if first else None, "Nothing needs you."
+    await app.push_screen(
+        Picker("Inbox", rows, empty, details=True, start_at=start_at, closes_when_emptied=True)
+    )
+
+
+def _row(app: "Workbench", ask: Ask) -> Row:
+    def decide(label: str, request: requests.Request[Ask], done: str) -> Action:
+        return Action(label, lambda: app.ask(request, f"{done}: {ask_gist(ask)}"), closes=False)
+
+    def answer() -> None:
+        key, hint = uuid.uuid4().hex, "The new limit" if ask.over else "Your answer"
+
+        async def send(text: str) -> None:
+            await app.session.ask(requests.answer(ask.id, text), f"{key} {hash(text)}")
+            app.tell(f"Answered {ask.agent_id}.")
+
+        app.push_screen(Question(f"Answer {ask.agent_id}", hint, send, plain(ask_gist(ask)[:400])))
+
+    def deny_with_reason() -> None:
+        async def send(reason: str) -> None:
+            await app.ask(requests.deny(ask.id, reason), f"Denied: {ask_gist(ask)}")
+
+        app.push_screen(Question("Deny", "What it should do instead", send, line(ask_gist(ask))))
+
+    actions = {}
+    if ask.approval or ask.over:
+        yes = "approve" if ask.approval else "double it"
+        actions["y"] = decide(yes, requests.approve(ask.id, False), "Approved")
+        actions["A"] = decide("always", requests.approve(ask.id, True), "Approved for good")
+        actions["n"] = decide("deny", requests.deny(ask.id, ""), "Denied")
+    if ask.approval:
+        actions["r"] = Action("deny, say why", deny_with_reason, closes=False)
+    else:
+        actions["enter"] = Action("answer", answer, closes=False)
+    if not (ask.approval or ask.over or (ask.kind == "question" and ask.work_item_id)):
+        actions["x"] = decide("dismiss", requests.dismiss(ask.id), "Dismissed")
+    actions["g"] = Action("go there", lambda: app.go_to(ask.agent_id, ask))
+    label = line(_KINDS[ask.kind], (ask.agent_id, "bold"), f"  {ask_gist(ask)}")
+    age = line((relative(ask.created_at.isoformat()), "dim"))
+    return Row(ask.id, Sides(label, age), actions, lambda: _detail(ask))
+
+
+def _detail(ask: Ask) -> Iterator[RenderableType]:
+    if ask.approval is None:
+        yield markdown(ask.text) if ask.kind == "question" else plain(ask.text)
+        return
+    # From the call itself and never as Markdown, so that what is approved is what was seen.
+    call = ask.approval.call
+    arguments = read_arguments(call.arguments)
+    yield from (plain(ask.text.partition("\n\n")[0]), "", line((call.name, "bold")))
+    edit = edit_of(call.name, arguments)
+    shown = {k: v for k, v in arguments.items() if not (edit and k in EDITS)}
+    yield fields({name: _spelt_out(str(value)) for name, value in shown.items()})
+    yield diff(map(_spelt_out, edit))
+
+
+def _spelt_out(text: str) -> str:
+    """Elsewhere colour codes are dropped, but here nothing may be."""
+    return text.replace("\x1b", "\\x1b").replace("\r", "\\r")

@@ -1,0 +1,279 @@
+"""What the TUI knows of Holon, kept up to date by two subscriptions that it renews when lost."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, MutableMapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TypeVar
+
+from cachetools import LRUCache
+
+from holon.agents import MAIN
+from holon.records import HolonError
+from holon.views import AgentView, WorkView
+from holon.work import Ask, Brief, Task, Timer
+from holon_bus.bus import Live
+from holon_bus.client.changes import Change, Setup
+from holon_bus.client.sender import Queued
+from holon_gateways.tui import requests
+from holon_gateways.tui.link import Dial, Link
+from holon_gateways.tui.notebook import Notebook
+from holon_gateways.tui.requests import Request
+from holon_gateways.tui.story import Story
+
+T = TypeVar("T")
+PAGE = 200
+MOST_UNREAD = 10
+COUNTED_AGENTS = 100
+LONGEST_PAUSE = 3.0
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a message goes. With no item and no ask, that is the general conversation."""
+
+    agent_id: str
+    work_item_id: str | None = None
+    ask_id: str | None = None
+
+    @property
+    def thread(self) -> tuple[str, str | None]:
+        return self.agent_id, self.work_item_id
+
+    def request(self, text: str) -> Request[Queued]:
+        if self.ask_id:
+            return requests.answer(self.ask_id, text)
+        if self.work_item_id:
+            return requests.tell_item(self.agent_id, self.work_item_id, text)
+        return requests.tell_general(self.agent_id, text)
+
+
+class Session:
+    """`items`, `tasks` and `timers` are the chosen agent's open ones; `asks` are everyone's."""
+
+    def __init__(self, dial: Dial, notebook: Notebook) -> None:
+        self._dial, self.notebook = dial, notebook
+        self._link: Link | None = None
+        self._switched, self._paging = asyncio.Event(), asyncio.Lock()
+        self._early: list[Change] | None = None
+        self.listeners: set[Callable[[object], None]] = set()
+        """Each is told what has arrived, or None."""
+        self.trouble: str | None = None
+        self.setup = Setup(default_model=None, paused=False)
+        self.agents: dict[str, AgentView] = {}
+        self.asks: dict[str, Ask] = {}
+        self.items: dict[str, WorkView] = {}
+        self.tasks: dict[str, Task] = {}
+        self.timers: dict[str, Timer] = {}
+        self.closed = LRUCache[str, WorkView](PAGE)
+        self.ended = LRUCache[str, Task](PAGE)
+        """The items and tasks that were seen to end, for the lists that are on the screen."""
+        self.windows: dict[str, int | None] = {}
+        self.story: Story | None = None
+        self.read_up_to = notebook.seen.get(self.agent_id)
+        self._briefs: dict[str, dict[str, datetime]] = defaultdict(dict)
+
+    @property
+    def agent_id(self) -> str:
+        return self.notebook.agent_id
+
+    @property
+    def agent(self) -> AgentView | None:
+        return self.agents.get(self.agent_id)
+
+    @property
+    def model(self) -> str | None:
+        return (self.agent and self.agent.model_override) or self.setup.default_model
+
+    @property
+    def is_connected(self) -> bool:
+        return self._link is not None
+
+    def listed(self) -> list[AgentView]:
+        """The default agent first, and children below their parents."""
+
+        def place(view: AgentView) -> tuple[bool, list[str]]:
+            path = [view.identity.agent_id]
+            for _ in view.identity.makers:
+                if (below := self.agents.get(path[0])) and below.identity.parent:
+                    path.insert(0, below.identity.parent)
+            return path[0] != MAIN, path
+
+        shown = (v for id, v in self.agents.items() if v.status != "deleted" or id == self.agent_id)
+        return sorted(shown, key=place)
+
+    def unread(self, agent_id: str) -> int:
+        seen, times = self.notebook.seen.get(agent_id), self._briefs[agent_id].values()
+        return 0 if agent_id == self.agent_id else sum(seen is None or at > seen for at in times)
+
+    def urgency(self, ask: Ask) -> tuple[bool, bool]:
+        return ask.kind != "approval", ask.agent_id != self.agent_id
+
+    def targets(self) -> list[Target]:
+        """The first is where a message with no address would go."""
+        agent_id = self.agent_id
+        asks = [a for a in self.asks.values() if a.agent_id == agent_id and not a.approval]
+        answers = [Target(agent_id, ask.work_item_id, ask.id) for ask in asks]
+        asked = {ask.work_item_id for ask in asks if ask.kind == "question"}
+        others = [Target(agent_id, item) for item in (None, *self.items) if item not in asked]
+        goes_to = self.agent.message_goes_to if self.agent else None
+        usual = [
+            target
+            for ask, target in zip(asks, answers, strict=True)
+            if ask.kind == "question" and ask.work_item_id == goes_to
+        ]
+        return list(dict.fromkeys([*(usual or [Target(agent_id)]), *answers, *others]))
+
+    async def ask(self, request: Request[T], key: str | None = None) -> T:
+        if self._link is None:
+            raise HolonError("unavailable", "There is no connection.")
+        return await self._link.ask(request, key)
+
+    def choose(self, agent_id: str) -> None:
+        if agent_id != self.agent_id:
+            self.notebook.agent_id, self.story = agent_id, None
+            self.items, self.tasks, self.timers = {}, {}, {}
+            self.closed.clear()
+            self.ended.clear()
+            self.read_up_to = self.notebook.seen.get(agent_id)
+            self._switched.set()
+            self._tell(None)
+
+    async def load_older(self) -> None:
+        if (story := self.story) and story.has_older and not self._paging.locked():
+            async with self._paging:
+                page = await self.ask(requests.events(self.agent_id, story.oldest_seq, PAGE))
+            story.prepend(Story(reversed(page.events), page.has_older))
+            self._tell(None)
+
+    async def run(self) -> None:
+        pause = 0.2
+        while True:
+            try:
+                async with self._dial() as link:
+                    await self._serve(link)
+            except* HolonError as errors:
+                first: BaseException = errors
+                while isinstance(first, BaseExceptionGroup):
+                    first = first.exceptions[0]
+                pause = 0.2 if self._link else min(2 * pause, LONGEST_PAUSE)
+                self._link, self.trouble = None, str(first)
+                self._tell(None)
+            await asyncio.sleep(pause)
+
+    async def _serve(self, link: Link) -> None:
+        async with contextlib.aclosing(link.changes()) as changes, asyncio.TaskGroup() as group:
+            self._apply(await anext(changes))
+            self.agents = {v.identity.agent_id: v for v in await link.ask(requests.agents())}
+            self.asks = {ask.id: ask for ask in reversed(await link.ask(requests.asks()))}
+            if self.agent is None:
+                self.choose(MAIN)
+            self._link, self.trouble = link, None
+            group.create_task(self._follow_the_chosen(link))
+            async for change in changes:
+                self._apply(change)
+                self._tell(change)
+                if self.story and self.model and self.model not in self.windows:
+                    self.windows[self.model] = None
+                    group.create_task(self._learn_windows(link))
+
+    def _apply(self, change: Change) -> None:
+        match change:
+            case Setup():
+                self.setup = change
+            case AgentView():
+                self.agents[change.identity.agent_id] = change
+            case Brief():
+                self._briefs[change.agent_id][change.id] = change.created_at
+                if len(times := self._briefs[change.agent_id]) > MOST_UNREAD:
+                    del times[min(times, key=times.__getitem__)]
+            case Ask():
+                _keep(self.asks, change.id, change, change.status == "open")
+            case _ if change.agent_id != self.agent_id:
+                pass
+            case _ if self._early is not None:
+                self._early.append(change)
+            case WorkView():
+                _keep(self.items, change.id, change, change.state == "open")
+                _keep(self.closed, change.id, change, change.state != "open")
+            case Task():
+                _keep(self.tasks, change.id, change, change.ended_at is None)
+                _keep(self.ended, change.id, change, change.ended_at is not None)
+            case Timer():
+                _keep(self.timers, change.id, change, change.status == "active")
+
+    async def _follow_the_chosen(self, link: Link) -> None:
+        catch_up = True
+        while True:
+            self._switched.clear()
+            async with asyncio.TaskGroup() as group:
+                following = group.create_task(self._follow(link, self.agent_id, catch_up))
+                await self._switched.wait()
+                following.cancel()
+            catch_up = False
+
+    async def _follow(self, link: Link, agent_id: str, catch_up: bool) -> None:
+        await self._load_work(link, agent_id)
+        page = await link.ask(requests.events(agent_id, None, PAGE))
+        story = self.story
+        if story is None or (page.has_older and (page.oldest_seq or 0) > story.newest_seq):
+            story = Story(has_older=page.has_older)
+        story.streaming = ""
+        for event in reversed(page.events):
+            if event.event_seq > story.newest_seq:
+                story.take(event)
+        if agent_id != self.agent_id:
+            return
+        self.story = story
+        self._tell(None)
+        arrivals = link.follow(agent_id, story.newest_seq)
+        async with contextlib.aclosing(arrivals), asyncio.TaskGroup() as group:
+            if catch_up or not self.windows:
+                group.create_task(self._catch_up(link))
+            async for arrival in arrivals:
+                story.hear(arrival) if isinstance(arrival, Live) else story.take(arrival)
+                self._tell(arrival)
+
+    async def _load_work(self, link: Link, agent_id: str) -> None:
+        """What changes while the state is on its way may be newer, so it is applied afterwards."""
+        early = self._early = []
+        try:
+            state = await link.ask(requests.state(agent_id))
+        except HolonError as error:
+            if error.code != "not_found":  # A retired agent still has its history.
+                raise
+        else:
+            if agent_id == self.agent_id:
+                self.items = {item.id: item for item in state.work_items}
+                self.tasks = {task.id: task for task in state.tasks if task.background}
+                self.timers = {timer.id: timer for timer in state.timers}
+        finally:
+            self._early = None
+        for change in early:
+            self._apply(change)
+
+    async def _catch_up(self, link: Link) -> None:
+        """What can wait until the conversation is on the screen."""
+        for view in self.listed()[:COUNTED_AGENTS]:
+            for brief in await link.ask(requests.briefs(view.identity.agent_id, MOST_UNREAD)):
+                self._apply(brief)
+        await self._learn_windows(link)
+
+    async def _learn_windows(self, link: Link) -> None:
+        self.windows |= {
+            m.model: m.context_window_tokens for m in await link.ask(requests.models())
+        }
+        self._tell(None)
+
+    def _tell(self, arrival: object) -> None:
+        for listener in list(self.listeners):
+            listener(arrival)
+
+
+def _keep(records: MutableMapping[str, T], id: str, record: T, is_open: bool) -> None:
+    if is_open:
+        records[id] = record
+    else:
+        records.pop(id, None)
