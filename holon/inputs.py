@@ -17,6 +17,8 @@ from holon.work import PlanStatus, Todo
 
 TEN_YEARS_MS = 10 * 366 * 86_400_000
 PLAN_CHARS = 200_000
+HOST_AWAY = "host_away"
+"""The topic of a `Notice` that any result from the host takes back."""
 
 
 def _not_blank(text: str) -> str:

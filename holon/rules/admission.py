@@ -84,6 +84,8 @@ def _take(step: Step, lane: Lane, given: inputs.Input) -> None:
             else:
                 ask(step, GENERAL, f"notice:{topic}", text)
         case inputs.JobDone():
+            if given.origin.kind == "runtime":
+                close_asks(step, GENERAL, f"notice:{inputs.HOST_AWAY}")
             _job_done(step, body, given.events_seq)
         case inputs.Tick(at=at):
             deadlines.ring(step, at, given.events_seq)

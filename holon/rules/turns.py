@@ -255,10 +255,9 @@ def _continue_later(step: Step, thread: Thread) -> None:
         )
         hand_to_operator(step, thread.id, text, held=False)
         return
-    reason = (
-        "nothing. Your turn ended with the WorkItem still open: "
-        "go on with it, or call WaitFor or CompleteWorkItem."
-    )
+    text = "Your turn ended with the WorkItem open. Go on, or call WaitFor or CompleteWorkItem."
+    tell(step, thread.id, text)
+    reason = "a pause between turns"
     recheck_at = step.now + timedelta(seconds=2 ** (thread.loose_turns - 1))
     wait = Wait(wake="timer", reason=reason, since=step.now, recheck_at=recheck_at)
     step.emit(ev.Waiting(thread=thread.id, wait=wait))

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from holon.jobs import RunCommand
 from holon.records import HolonError
 from holon_bus import layout
 from holon_bus.client import Client
@@ -140,3 +141,18 @@ async def test_a_deleted_agent_leaves_nothing_to_its_namesake(shared, client, ag
     await client.agents.prompt(agent, "Hello")
     await watch.brief(client, agent, "New here.")
     assert "secret" not in shared.model.requests[-1].text.lower()
+
+
+async def test_a_job_for_an_absent_host_is_reported_and_runs_when_the_host_comes(holon, client):
+    await client.agents.create("far", host="elsewhere")
+    await client.agents.control("far", "stop")
+    task = await client.tasks.run("far", "Greet", RunCommand(cmd="echo hello"))
+    (ask,) = await eventually(client.asks.list)
+    assert ask.agent_id == "far" and "The host elsewhere does not answer" in ask.text
+    holon.add_worker("host", "--host-name", "elsewhere")
+
+    async def ended():
+        return (await client.tasks.get(task.id)).status == "completed"
+
+    await eventually(ended)
+    assert await client.asks.list() == []

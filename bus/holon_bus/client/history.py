@@ -177,7 +177,9 @@ def lines(event: JournalEvent) -> Iterator[Line]:
 
     payload = event.payload
     if event.type == "message_admitted":
-        yield line("message", event.provenance["origin"], payload["message"]["text"])
+        origin, name = event.provenance["origin"], event.provenance["name"]
+        speaker = f"{origin}:{name}" if name and origin in ("operator", "agent") else origin
+        yield line("message", speaker, payload["message"]["text"])
     elif event.type == "call_finished":
         yield line("result", payload["result"]["name"], payload["result"]["text"])
     elif event.type == "replied":

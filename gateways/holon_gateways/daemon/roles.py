@@ -33,9 +33,10 @@ async def play(options: argparse.Namespace) -> None:
 
             await host_worker.serve(bus, home, host_name, stop)
         elif options.role == "router":
-            from holon_workers import alarms, router, serving
+            from holon_workers import absences, alarms, router, serving
 
-            async with serving.until(stop, router.route_events(bus), alarms.ring_alarms(bus)):
+            loops = (router.route_events(bus), alarms.ring_alarms(bus), absences.watch_hosts(bus))
+            async with serving.until(stop, *loops):
                 pass
         else:
             from holon_gateways.http import server
