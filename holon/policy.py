@@ -66,7 +66,9 @@ class Policy(_Exact):
             # Allowing goes by the plainest spelling alone, so that a path cannot climb out.
             plain = [one for one in subject if one[:1] == "/" or rule.match[:1] != "/"][:1]
             spellings = plain if rule.action == "allow" else subject
-            if applies and any(fits(rule.match, spelling) for spelling in spellings):
+            # GitHub's names have no case.
+            fold = str.lower if tool.startswith("Git") else str
+            if applies and any(fits(fold(rule.match), fold(spelling)) for spelling in spellings):
                 return rule
         return None
 

@@ -1,11 +1,17 @@
 """What a policy is shown of a call, and what is refused before anything is sent."""
 
+from datetime import UTC, datetime
+from importlib import resources
+
 import pytest
 
 from holon.github_requests import checked
-from holon.policy import Policy, Rule
+from holon.policy import Policy, Rule, parse
 from holon.records import HolonError
+from holon.state import State
+from holon.step import Step
 from holon.tools.github import GitHubRequest, GitPush
+from holon.world import World
 
 API = "https://git.example/api/v3"
 HEAD = {"sha": "a" * 40, "head": "a" * 40}
@@ -101,3 +107,26 @@ def test_a_body_may_come_as_text_and_a_forced_push_is_told_apart():
     assert (call.method, call.body) == ("POST", {"body": "Hi"})
     push = GitPush(repository="Acme/API", branch="refs/heads/main", replaces="a" * 40)
     assert push.subjects(None) == [("force acme/api main", "acme/api main")]
+
+
+@pytest.mark.parametrize("template", ["holon-reviewer", "holon-github-solve"])
+@pytest.mark.parametrize(
+    ("tool", "action"),
+    [
+        (GitHubRequest(method="GET", path="/repos/a/b/git/refs"), "allow"),
+        (GitHubRequest(method="POST", path="/repos/a/b/issues/1/comments", body={}), "allow"),
+        (GitHubRequest(method="PATCH", path="/repos/a/b/git/refs/heads/main", body={}), "ask"),
+        (GitHubRequest(method="PUT", path="/repos/a/b/contents/comments", body={}), "ask"),
+        (GitPush(repository="a/b", branch="main"), "ask"),
+    ],
+)
+def test_the_built_in_roles_ask_before_every_way_to_change_a_branch(template, tool, action):
+    file = resources.files("holon_workers.host.library") / "builtin" / template / "policy.toml"
+    step = Step(State(agent_id="a"), datetime.now(UTC), "seed", World())
+    (subject,) = tool.subjects(step)
+    assert parse(file.read_text()).rule_for(type(tool).__name__, subject, False).action == action
+
+
+def test_rules_for_github_ignore_case():
+    policy = parse('rules = [{tool = "GitPush", match = "Acme/API *", action = "deny"}]')
+    assert policy.rule_for("GitPush", ("acme/api main",), False)
