@@ -46,7 +46,7 @@ class Secrets:
     """One that is replaced or removed stays known, since old output may hold it."""
 
     def __init__(self, home: Home) -> None:
-        self._home, self._lock = home, threading.Lock()
+        self._home, self._lock = home, threading.RLock()
         self._variables, self._read_at = frozenset(_KEYS), object()
         self._values: tuple[bytes, ...] = ()
 
@@ -54,6 +54,12 @@ class Secrets:
         self._variables |= {
             p.credential_env for p in settings.providers.values() if p.credential_env
         }
+
+    def add(self, *found: str) -> None:
+        """For one that is in no file or variable."""
+        forms = {form for value in found for form in _forms(trim_secret(value))}
+        with self._lock:
+            self._values = tuple(sorted(forms.union(self._values), key=len, reverse=True))
 
     def values(self) -> tuple[bytes, ...]:
         """The longest first. The files are read again when they have changed."""
@@ -63,9 +69,7 @@ class Secrets:
             if stamp != self._read_at:
                 with contextlib.suppress(HolonError):
                     self.learn(load_settings(self._home))
-                found = [*self._in_environment(), *(v for f in files for v in _in_file(f))]
-                forms = {form for value in found for form in _forms(trim_secret(value))}
-                self._values = tuple(sorted(forms.union(self._values), key=len, reverse=True))
+                self.add(*self._in_environment(), *(v for f in files for v in _in_file(f)))
                 self._read_at = stamp
             return self._values
 

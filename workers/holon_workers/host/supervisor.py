@@ -107,7 +107,7 @@ def adopt_orphans() -> None:
     class Function(_ctypes.CFuncPtr):
         _flags_ = _ctypes.FUNCFLAG_CDECL
 
-    prctl = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")  # type: ignore[attr-defined,arg-type]
+    prctl = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")  # type: ignore[arg-type]
     Function(prctl)(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
 
 

@@ -17,6 +17,7 @@ from holon_bus.queues import Consumer
 from holon_workers.host import git, github, guidance, images, mcp, memory, web
 from holon_workers.host.handlers import Handlers
 from holon_workers.host.machine import Machine
+from holon_workers.host.masking import secrets_of
 from holon_workers.serving import until
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,8 @@ async def serve(bus: Bus, home: Home, host: str, stop: asyncio.Event) -> None:
                 await bus.send(job.agent_id, result)
 
     _allow_open_files()
+    # Now, since a part may take its own out of the environment.
+    await asyncio.to_thread(secrets_of(home).values)
     async with contextlib.AsyncExitStack() as stack:
         handlers = Handlers()
         for part in PARTS:

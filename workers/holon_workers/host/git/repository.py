@@ -90,10 +90,9 @@ class Git:
         self, stack: contextlib.ExitStack, args: tuple[str, ...], opened: tuple[Path, ...]
     ) -> tuple[dict[str, str], Wrapped]:
         place, top = self.place, self.place.home.path.resolve()
-        if self.directory.parents[:2][-1:] == (top / "clones" / place.agent_id,):
-            place = replace(self, place=place.for_upkeep()).granted(self.directory).place
-            # Neither of these runs a program.
-            opened += (self.directory,) * (args[0] in ("init", "config"))
+        is_clone = self.directory.parents[1:2] == (top / "clones" / place.agent_id,)
+        if is_clone and args[0] in ("init", "config"):  # Neither runs a program.
+            opened += (self.directory,)
         # Its bounds are made anew, since an earlier call may have made or moved a checkout.
         place = replace(place)
         env = {k: v for k, v in environment(place).items() if k not in _ELSEWHERE}

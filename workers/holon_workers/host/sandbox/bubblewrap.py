@@ -58,7 +58,7 @@ def arguments(
         if path == ROOT and bounds.strict:
             options += ["--dev", "/dev", "--proc", "/proc"]
             # Root needs no capability to write to /proc/sys.
-            sealed += [] if os.geteuid() else ["/proc"]
+            sealed += ["/proc"] * (not os.geteuid() or os.access("/proc/sys/fs/file-max", os.W_OK))
     for stub in bounds.stubs:
         options += ["--dir", str(stub)] if bounds.access(stub) == "hidden" else []
     options += [part for path in sealed for part in ("--remount-ro", path)]

@@ -28,7 +28,7 @@ class _Function(_ctypes.CFuncPtr):
 
 def libc(name: str, *args: int | bytes) -> int:
     """`ctypes` itself takes a third as long to import as Python does to start."""
-    function = _Function(_ctypes.dlsym(_ctypes.dlopen(None), name))  # type: ignore[attr-defined,arg-type]
+    function = _Function(_ctypes.dlsym(_ctypes.dlopen(None), name))  # type: ignore[arg-type]
     return int(function(*(_Long(arg) if isinstance(arg, int) else arg for arg in args)))
 
 
