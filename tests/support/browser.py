@@ -40,7 +40,7 @@ class Browser:
 
     async def tab(self, url, **options):
         """In a profile of its own."""
-        context = await self._chromium.new_context(**options)
+        context = await self._chromium.new_context(reduced_motion="reduce", **options)
         context.set_default_timeout(30_000)
         context.on("weberror", lambda failure: self.complaints.append(str(failure.error)))
         context.on("console", lambda m: m.type == "error" and self.complaints.append(m.text))

@@ -75,7 +75,7 @@ async def read(
             entries += shown
             fresh_entries += 0 if pinned else shown
             fresh_commits += not pinned
-    stretch.start = taken[-1].seq if stretch.has_earlier and taken else window.start or 0
+    stretch.start = taken[-1].seq if stretch.has_earlier and taken else 0
     stretch.entries = _joined(taken[::-1], window.trace, item)
     return stretch
 
@@ -107,7 +107,8 @@ def _joined(commits: list[Committed], trace: bool, item: str | None) -> list[Ent
 
 
 def _entries(one: Committed, trace: bool, item: str | None) -> Iterator[Entry]:
-    briefs = [e.brief.text for e in one.commit.events if isinstance(e, ev.BriefPosted)]
+    said = [e.brief.text for e in one.commit.events if isinstance(e, ev.BriefPosted)]
+    said += [e.message.text for e in one.commit.events if isinstance(e, ev.MessageAdmitted)]
     closed = {e.thread for e in one.commit.events if isinstance(e, ev.WorkClosed)}
     for place, event in enumerate(one.commit.events):
         if isinstance(event, ev.BriefPosted):
@@ -115,28 +116,29 @@ def _entries(one: Committed, trace: bool, item: str | None) -> Iterator[Entry]:
         else:
             owner = item_id(event.thread) if isinstance(event, ev.ThreadEvent) else None
         if item in (None, owner):
-            for part, (kind, record) in enumerate(_shown(event, trace, bool(item), briefs)):
+            for part, (kind, record) in enumerate(_shown(event, trace, bool(item), said)):
                 id = f"e{one.seq}-{place}-{part}"
                 yield Entry(id, kind, one.commit.at, owner, record, owner in closed)
 
 
 def _shown(
-    event: ev.AnyEvent, trace: bool, timeline: bool, briefs: list[str]
+    event: ev.AnyEvent, trace: bool, timeline: bool, said: list[str]
 ) -> Iterator[tuple[str, Any]]:
+    """`said` is what the same commit shows already."""
     match event:
         case ev.MessageAdmitted(message=message) if trace or message.origin.kind in _SPOKEN:
             yield "message", message
         case ev.BriefPosted(brief=brief):
             yield "brief", brief
         case ev.Replied(reply=reply) if trace:
-            if (text := reply.text.strip()) and not any(text in brief for brief in briefs):
+            if (text := reply.text.strip()) and not any(text in other for other in said):
                 yield "aside", text
             yield from (("call", call) for call in reply.calls)
         case ev.Replied(reply=reply) if reply.calls:
             yield "steps", [call.name for call in reply.calls]
         case ev.CallApproved(approval=approval) if trace:
             yield "call", approval.call
-        case ev.WorkOpened(item=item):
+        case ev.WorkOpened(item=item) if item.objective not in said:
             yield "opened", item
         case ev.WorkClosed(item=item) if item.state == "cancelled":
             yield "cancelled", item

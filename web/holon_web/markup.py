@@ -60,11 +60,11 @@ def arguments(text: str) -> dict[str, str]:
     return {"arguments": text}
 
 
-def markdown(text: str, files: str = "") -> Markup:
-    """`files` is the URL that relative links are added to. Without it they lead nowhere."""
+def markdown(text: str, is_file: bool = False, files: str = "") -> Markup:
+    """Only a file's lines are rewrapped. Relative links are added to the URL `files`, if any."""
     rest = text[RICH_CHARS:]
     more = Markup("<details><summary>The rest, as plain text</summary><pre>{}</pre></details>")
-    return _markdown(text[:RICH_CHARS], files) + (more.format(rest) if rest else "")
+    return _markdown(text[:RICH_CHARS], is_file, files) + (more.format(rest) if rest else "")
 
 
 def terminal(text: str) -> Markup:
@@ -107,7 +107,7 @@ def _classes(style: Style | str) -> str:
 
 
 @cached(LRUCache[Any, Markup](_KEPT_CHARS, len), lock=threading.Lock())
-def _markdown(text: str, files: str) -> Markup:
+def _markdown(text: str, is_file: bool, files: str) -> Markup:
     def address(tag: str, name: str, value: str) -> str | None:
         if name != "href" or re.fullmatch(r"(?i)(https?://|mailto:).*|/(work|tasks)/\w+", value):
             return value
@@ -116,7 +116,7 @@ def _markdown(text: str, files: str) -> Markup:
         )
 
     allowed = {"a": {"href"}, "span": {"class"}, "ol": {"start"}}
-    html = (_FILES if files else _MESSAGES).render(text)
+    html = (_FILES if is_file else _MESSAGES).render(text)
     return Markup(nh3.clean(html, tags=_TAGS, attributes=allowed, attribute_filter=address))
 
 

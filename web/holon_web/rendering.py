@@ -47,6 +47,6 @@ TEMPLATES.filters |= {
     for show in (
         *(markup.arguments, markup.pretty, markup.visible, clip, headline),
         *(words.span, words.relative, words.dollars, words.cost, words.tokens),
-        *(words.short, words.label, words.plural),
+        *(words.gist, words.short, words.label, words.plural),
     )
 }

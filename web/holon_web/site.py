@@ -5,7 +5,7 @@ empty shell, whose script fetches the page with the browser's key. Forms call th
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -58,9 +58,12 @@ class Site:
         home: Home,
         stop: asyncio.Event,
         provider_rows: Callable[[Home], list[dict[str, Any]]],
+        suggested: Mapping[str, str],
     ) -> None:
-        self._shared = Shared(Client(bus), home, provider_rows, Pulse(bus, stop), Stretches(bus))
-        caught = (HolonError, HTTPException, RequestValidationError)
+        self._shared = Shared(
+            Client(bus), home, provider_rows, suggested, Pulse(bus, stop), Stretches(bus)
+        )
+        caught = (HolonError, HTTPException, RequestValidationError, Exception)
         self._app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(caught, _trouble))
         self._app.state.shared = self._shared
         self._app.mount("/static", StaticFiles(packages=[("holon_web", "static")]))
@@ -97,16 +100,21 @@ async def _live(visit: Visitor, agent: str = "", item: str = "", task: str = "")
     return StreamingResponse(frames, 200, {"X-Accel-Buffering": "no"}, "text/event-stream")
 
 
-async def _frame(visit: Visitor) -> Response:
+async def _frame(visit: Visitor, of: str = "/") -> Response:
     """All but the page itself, for pages that are too costly to fetch at every change."""
+    visit.path = of
     return await visit.show("frame")
 
 
 async def _trouble(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         error = HolonError("invalid", "That address cannot be read.", explain(error.errors()))
-    elif not isinstance(error, HolonError):
+    elif isinstance(error, HTTPException):
         error = HolonError("not_found", "There is no such page.")
+    elif not isinstance(error, HolonError):  # It is raised again afterwards, and so logged.
+        error = HolonError(
+            "unavailable", "Holon has a fault of its own.", "See `holon daemon logs`."
+        )
     if not hasattr(request.state, "caller"):
         return Response(error.error, 404, media_type="text/plain")
     return await Visit(request).show("trouble", _STATUS.get(error.code, 422), error=error)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -30,6 +30,8 @@ class Shared:
     holon: Client
     home: Home
     provider_rows: Callable[[Home], list[dict[str, Any]]]
+    suggested: Mapping[str, str]
+    """A model to start with, by provider."""
     pulse: Pulse
     stretches: Stretches
 
@@ -41,7 +43,7 @@ class Visit:
         self.holon = self.shared.holon
         self.name: str = request.state.caller.name
         self.may_act: bool = request.state.caller.role == "operator"
-        self.path: str = request.query_params.get("frame") or request.url.path
+        self.path: str = request.url.path
         self.today = now().astimezone().date()
 
     def masked(self, text: str) -> str:

@@ -1,8 +1,10 @@
 """Numbers, times and states as the pages say them."""
 
+import re
 from datetime import datetime
 
 from holon.exchange import Usage
+from holon.text import headline
 from holon_bus.bus import now
 
 _UNITS = (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1))
@@ -48,6 +50,12 @@ def short(number: float) -> str:
         if number >= size * 0.9995:
             return f"{number / size:.3g}{unit}"
     return f"{number:.0f}"
+
+
+def gist(markdown: str, limit: int = 120) -> str:
+    """Its start on one line, without the commonest marks."""
+    marks = r"\*\*|```\w*|`|^ *(#+|[-*>]) "
+    return headline(re.sub(marks, "", markdown[: limit * 4], flags=re.MULTILINE), limit)
 
 
 def label(name: str) -> str:

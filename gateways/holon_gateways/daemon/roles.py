@@ -40,12 +40,14 @@ async def play(options: argparse.Namespace) -> None:
                 pass
         else:
             from holon_gateways.http import server
+            from holon_gateways.model_finding import SUGGESTED
             from holon_gateways.model_setup import provider_rows
             from holon_web.site import Site
 
             tls = options.tls_cert, options.tls_key
             where = options.host, options.port, options.access
-            await server.serve(bus, home, *where, stop, tls, Site(bus, home, stop, provider_rows))
+            pages = Site(bus, home, stop, provider_rows, SUGGESTED)
+            await server.serve(bus, home, *where, stop, tls, pages)
 
 
 def main() -> None:

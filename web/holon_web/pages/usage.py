@@ -57,8 +57,15 @@ async def usage(
     tallest = max(line or 0, *(sum(bar.values()) for bar in bars.values()))
     return await visit.show(
         "usage",
-        days=days, by=by, unit=unit, agent_id=agent, total=total,
-        bars=bars, series=series, line=line, ceiling=_ceiling(tallest),
+        days=days,
+        by=by,
+        unit=unit,
+        agent_id=agent,
+        total=total,
+        bars=bars,
+        series=series,
+        line=line,
+        ceiling=_ceiling(tallest),
         tables=tables,
         allowances=allowances,
     )

@@ -5,7 +5,6 @@ import { go, hasMoved, refresh, stayCurrent, update } from "./page.js";
 import { signedIn, signIn, signOut } from "./session.js";
 
 const $ = (id) => document.getElementById(id);
-const here = () => location.pathname + location.search + location.hash;
 const on = (type, selector, act) =>
   document.addEventListener(type, (event) => {
     const target = event.target.closest?.(selector);
@@ -40,17 +39,20 @@ on("click", "[data-do]", (button) => COMMANDS[button.dataset.do](button));
 
 on("click", "[data-opens]", (button) => {
   const dialog = $(button.dataset.opens);
-  const form = dialog.querySelector("form");
-  if (form?.classList.contains("replied")) reset(form);
   for (const [name, value] of Object.entries(JSON.parse(button.dataset.fill ?? "{}"))) {
-    form.elements[name].value = value;
+    dialog.querySelector(`[name=${name}]`).value = value;
   }
   dialog.showModal();
   showRelevantFields();
 });
 
+// A secret leaves the page with its dialog. The event does not bubble.
+const forgetReply = ({ target }) => target.querySelectorAll(".replied").forEach(reset);
+document.addEventListener("close", forgetReply, true);
+
 on("click", "a[href]", (link, event) => {
-  if (link.origin !== location.origin) return void (link.target = "_blank");
+  const isPage = link.origin === location.origin && !/^\/(api|static|live)\b/.test(link.pathname);
+  if (!isPage) return void (link.target = "_blank");
   if (event.button || event.metaKey || event.ctrlKey || event.shiftKey || event.altKey) return;
   if (link.getAttribute("href").startsWith("#")) return;
   event.preventDefault();
@@ -61,7 +63,7 @@ on("click", "a[href]", (link, event) => {
 
 on("submit", "form", async (form, event) => {
   event.preventDefault();
-  if (form.id === "sign-in") return start(form.elements.token.value.trim());
+  if (form.matches("#sign-in")) return start(form.elements.token.value.trim());
   if (form.hasAttribute("action")) {
     const query = new URLSearchParams([...new FormData(form)].filter(([, value]) => value));
     return go(`${form.getAttribute("action")}?${query}`.replace(/\?$/, ""), "filter");
@@ -70,7 +72,7 @@ on("submit", "form", async (form, event) => {
   if (sent?.next) return go(sent.next);
   if (!sent) return;
   if (form.matches(".composer")) scrollTo(0, document.body.scrollHeight);
-  if ("still" in $("main").dataset) update(here()).catch(refresh);
+  if ("still" in $("main").dataset) update(location.href).catch(refresh);
   else refresh();
 });
 
@@ -150,6 +152,7 @@ document.addEventListener("keydown", (event) => {
 });
 
 document.addEventListener("shown", () => {
+  showRelevantFields();
   for (const field of document.querySelectorAll("[data-zone]")) {
     field.defaultValue = Intl.DateTimeFormat().resolvedOptions().timeZone;
   }
@@ -162,7 +165,7 @@ async function start(secret) {
     if (signedIn() || !$("sign-in")) toast(error.message, true);
     else $("sign-in").querySelector(".problem").textContent = error.message;
   }
-  if (signedIn()) return go(here(), "pop");
+  if (signedIn()) return go(location.href, "pop");
   if (!$("sign-in")) return location.reload();
   $("sign-in").hidden = false;
   $("sign-in").elements.token.focus();

@@ -70,7 +70,7 @@ async function read(form, button, onlyChanged) {
         body[name] = dataset.as ? READERS[dataset.as](value) : plain;
       } catch (error) {
         field.focus();
-        throw new Error(`${field.labels[0]?.firstChild.textContent.trim()}: ${error.message}`);
+        throw new Error(`${field.labels[0].firstChild.data.trim()}: ${error.message}`);
       }
     }
   }
@@ -89,10 +89,15 @@ export async function send(form, button) {
   const status = form.querySelector(".problem");
   form.ariaBusy = "true";
   if (status) status.textContent = "";
+  const draft = form.querySelector("[data-draft]");
+  const sent = draft?.value;
   try {
     const reply = await call(form, told, await read(form, button, "changed" in told));
     attempts.delete(form);
+    // What was typed while it was on its way is the start of the next one.
+    const since = draft?.value.startsWith(sent) ? draft.value.slice(sent.length) : draft?.value;
     if (!("stay" in told)) reset(form);
+    if (since) draft.value = since;
     if (!showReply(form, reply)) form.closest("dialog")?.close();
     const fill = (text, how) => text?.replace(/\{([\w.]+)\}/g, (_, path) => how(dig(reply, path)));
     if (told.done) toast(fill(told.done, String));

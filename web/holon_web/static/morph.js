@@ -3,6 +3,9 @@
 
 const OURS = new Set(["open", "aria-busy"]);
 
+// A form's own `id` is hidden by a field of that name.
+const idOf = (node) => node?.getAttribute?.("id");
+
 export const isEdited = (field) =>
   field.matches("textarea, input:not([type=hidden], [type=checkbox], [type=radio])") &&
   field.value !== field.defaultValue;
@@ -24,8 +27,8 @@ export function morph(old, fresh) {
 
 export function morphChildren(parent, fresh) {
   const wanted = [...fresh.childNodes];
-  const ids = new Set(wanted.map((node) => node.id).filter(Boolean));
-  const byId = new Map([...parent.children].filter((e) => ids.has(e.id)).map((e) => [e.id, e]));
+  const ids = new Set(wanted.map(idOf).filter(Boolean));
+  const byId = new Map([...parent.children].map((child) => [idOf(child), child]));
   let next = parent.firstChild;
   const pass = () => {
     const node = next;
@@ -33,14 +36,14 @@ export function morphChildren(parent, fresh) {
     drop(node);
   };
   for (const node of wanted) {
-    while (next?.id && !ids.has(next.id)) pass();
-    const match = node.id ? byId.get(node.id) : alike(next, node);
+    while (idOf(next) && !ids.has(idOf(next))) pass();
+    const match = idOf(node) ? byId.get(idOf(node)) : alike(next, node);
     if (!match || match.nodeName !== node.nodeName) {
       if (match) drop(match);
       parent.insertBefore(node, next?.parentNode === parent ? next : null);
       continue;
     }
-    while (next && next !== match && !ids.has(next.id)) pass();
+    while (next && next !== match && !ids.has(idOf(next))) pass();
     if (next === match) next = next.nextSibling;
     else move(match, next);
     morph(match, node);
@@ -50,7 +53,7 @@ export function morphChildren(parent, fresh) {
 
 // The first of the same kind, before any element that has an id.
 function alike(from, node) {
-  for (let old = from; old && !old.id; old = old.nextSibling) {
+  for (let old = from; old && !idOf(old); old = old.nextSibling) {
     if (old.nodeName === node.nodeName) return old;
     if (node.nodeType !== Node.ELEMENT_NODE) break;
   }
@@ -68,7 +71,7 @@ function move(node, before) {
 function drop(node) {
   if (node.nodeType === Node.ELEMENT_NODE) {
     if ([...node.querySelectorAll("textarea, input")].some(isEdited)) {
-      return node.classList.add("outdated");
+      return node.classList.toggle("outdated", !node.querySelector("[aria-busy]"));
     }
     if (isSelected(node)) return;
   }

@@ -40,9 +40,9 @@ export const hasMoved = () => shownAt !== here();
 
 async function load(url) {
   const response = await request(url, { signal: AbortSignal.timeout(60_000) });
-  const fresh = parse(await response.text());
-  if (!fresh.getElementById("app")) throw new Error(`No page, but status ${response.status}`);
-  return fresh;
+  // A model can write a link to the API, whose JSON may quote any HTML.
+  if (!response.headers.get("content-type")?.startsWith("text/html")) throw new Error("No page.");
+  return parse(await response.text());
 }
 
 function enter(fresh, top) {
@@ -64,7 +64,8 @@ function settle() {
   const { needs } = $("nav").dataset;
   const title = `${needs > 0 ? `(${needs}) ` : ""}${$("main").dataset.title} · Holon`;
   if (document.title !== title) document.title = title;
-  if ($("draft") && !isSelected($("draft"))) morphChildren($("draft"), parse(draft).body);
+  // Text is only added to a draft, so a selection in it holds. It ends once that is let go.
+  if ($("draft") && (draft || !isSelected($("draft")))) morphChildren($("draft"), parse(draft).body);
   document.dispatchEvent(new Event("shown"));
 }
 
@@ -86,12 +87,13 @@ export async function refresh() {
 }
 
 export async function update(url) {
-  const [visit, main] = [visits, $("main")];
+  const [at, main] = [shownAt, $("main")];
   const { still, pinned } = main.dataset;
   const framed = !url && still !== undefined;
-  const frame = `/frame?frame=${encodeURIComponent(location.pathname)}`;
-  const fresh = await load(url ?? (framed ? frame : (pinned ?? here())));
-  if (visit !== visits || (!url && pinned !== main.dataset.pinned)) return;
+  const frame = `/frame?of=${encodeURIComponent(location.pathname)}`;
+  const fresh = await load(url ?? (framed ? frame : (pinned ?? at)));
+  if (at !== shownAt || !main.isConnected) return;
+  if (!url && pinned !== main.dataset.pinned) return void (stale = true);
   // A passing fault must not replace a good page.
   const faulty = fresh.getElementById("unavailable") && !$("unavailable");
   keepingPlace(() => {
