@@ -14,7 +14,7 @@ from holon_bus.codec import Undecodable
 from holon_bus.connection import Stored
 from holon_bus.home import Home
 from holon_bus.queues import Consumer
-from holon_workers.host import git, github, guidance, images, mcp, memory, web
+from holon_workers.host import browse, git, github, guidance, images, mcp, memory, web
 from holon_workers.host.handlers import Handlers
 from holon_workers.host.machine import Machine
 from holon_workers.host.masking import secrets_of
@@ -22,7 +22,7 @@ from holon_workers.serving import until
 
 log = logging.getLogger(__name__)
 
-PARTS = (guidance, git, memory, web, images, mcp, github)
+PARTS = (guidance, git, memory, web, images, mcp, github, browse)
 OPEN_FILES = 8192
 
 

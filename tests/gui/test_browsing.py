@@ -1,0 +1,93 @@
+"""The host's side of the file browser and of an item's changes."""
+
+import os
+import subprocess
+from datetime import timedelta
+
+import pytest
+
+from holon.browsing import OpenPath, Request, ShowChanges
+from holon.policy import Confinement
+from holon_bus.bus import now
+from holon_bus.config_files import set_profile
+from holon_bus.home import Home
+from holon_web.patches import files_in
+from holon_workers.host import browse
+
+
+class Workspace:
+    def __init__(self, folder, sandbox):
+        self.home, self.root, self._sandbox = Home(folder / "holon"), folder / "work", sandbox
+        self.root.mkdir()
+
+    def sh(self, script, hours_ago=0):
+        env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
+        for who in ("AUTHOR", "COMMITTER"):
+            env |= {f"GIT_{who}_NAME": "Test", f"GIT_{who}_EMAIL": "test@example.com"}
+            env[f"GIT_{who}_DATE"] = f"{now() - timedelta(hours=hours_ago):%FT%TZ}"
+        subprocess.run(["sh", "-ec", script], cwd=self.root, env=env, check=True)
+
+    async def ask(self, wish):
+        limits = Confinement(sandbox=self._sandbox, roots=(str(self.root),))
+        request = Request(agent_id="main", root=str(self.root), confinement=limits, wish=wish)
+        return await browse.answer(self.home, request)
+
+    async def added(self, **more):
+        answer = await self.ask(ShowChanges(since=now() - timedelta(hours=1), **more))
+        assert answer.refusal is None
+        files = files_in(answer.changes.patch)
+        return {f.name: [line[3] for line in f.lines if line[0] == "added"] for f in files}
+
+
+@pytest.fixture(params=["off", "workspace"])
+def work(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    (tmp_path / "outside.txt").write_text("private")
+    return Workspace(tmp_path.resolve(), request.param)
+
+
+async def test_no_path_or_link_leads_out(work):
+    work.sh("mkdir a; echo hi >a/b; ln -s a/b near; ln -s ../outside.txt far; ln -s .. up")
+    work.sh("ln -s loop loop; mkfifo pipe")
+    outside = str(work.root.parent / "outside.txt")
+    for path in ("far", "up", "up/outside.txt", "a/../..", outside, "~", "loop", "pipe", "a\0"):
+        answer = await work.ask(OpenPath(path=path))
+        assert answer.refusal and answer.opened is None, path
+    for path in ("near", "a/../a/b", str(work.root / "a/b")):
+        opened = (await work.ask(OpenPath(path=path))).opened
+        assert (opened.path, opened.data) == ("a/b", b"hi\n")
+    listed = (await work.ask(OpenPath(path=""))).opened.entries
+    assert [entry.kind for entry in listed] == ["folder", "link", "link", "link", "other", "link"]
+
+
+async def test_changes_count_from_the_items_start_and_hold_no_key(work):
+    set_profile(work.home, "some", "key-0123456789abcdef")
+    work.sh("git init -q; echo old >kept; git add .; git commit -qm old", hours_ago=2)
+    work.sh("echo one >'a b'; git add .; git commit -qm new; echo two >>kept")
+    work.sh("echo key-0123456789abcdef >fresh; ln -s ../outside.txt far; printf '\\0' >blob")
+    masked = "[secret]".ljust(20, "*")
+    assert await work.added() == {"a b": ["one"], "kept": ["two"], "fresh": [masked], "blob": []}
+    assert (await work.ask(OpenPath(path="fresh"))).opened.data.strip() == masked.encode()
+
+
+async def test_a_branch_is_shown_after_its_worktree_has_gone(work):
+    work.sh("git init -qb main; echo old >a; git add .; git commit -qm old", hours_ago=2)
+    work.sh("git switch -qc own; echo new >a; git commit -qam new; git switch -q main; echo x >b")
+    assert await work.added(branch="own") == {"a": ["new"]}
+
+
+async def test_git_runs_no_program_that_the_repository_names(work):
+    work.sh("git init -q; echo old >a; git add .; git commit -qm old; echo new >a", hours_ago=2)
+    trap = work.root / ".git" / "hooks" / "post-index-change"
+    trap.parent.mkdir(exist_ok=True)
+    trap.write_text(f"#!/bin/sh\ntouch {work.root}/ran\n")
+    trap.chmod(0o755)
+    (work.root / ".git" / "info").mkdir(exist_ok=True)
+    (work.root / ".git" / "info" / "attributes").write_text("* filter=x diff=x\n")
+    keys = ("filter.x.clean", "filter.x.process", "diff.x.textconv", "diff.x.command")
+    for key in (*keys, "diff.external", "core.fsmonitor", "core.pager"):
+        work.sh(f"git config {key} {trap}; git config filter.x.required true")
+    assert await work.added() == {"a": ["new"]}
+    assert not (work.root / "ran").exists()
+    work.sh(f"git config core.worktree {work.root.parent}")
+    assert "private" not in str(await work.added())

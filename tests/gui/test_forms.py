@@ -1,0 +1,114 @@
+"""The forms that neither story uses, on a phone and by keyboard too."""
+
+import sys
+from pathlib import Path
+
+from playwright.async_api import expect
+
+from holon_bus.config_files import load_settings
+from support.browser import fill_in
+from support.library import skill
+from support.site import Site
+
+MCP_SERVER = Path(__file__).parent.parent / "mcp_servers" / "plain_server.py"
+
+
+async def test_tasks_timers_and_events_on_a_phone(shared, client, agent, browser):
+    await client.agents.control(agent, "stop")
+    phone = {"viewport": {"width": 375, "height": 700}, "has_touch": True}
+    page = await browser.signed_in(shared, "/tasks", **phone)
+    echo = {"Command": "tr a-z A-Z", "Summary": "Shout", "Agent": agent}
+    await fill_in(page, "Run a command", echo, "Run")
+    await page.get_by_label("Input").fill("quiet")
+    await page.get_by_role("button", name="Send").click()
+    await expect(page.get_by_label("Input")).to_be_empty()
+    await page.get_by_role("button", name="End input").click()
+    await expect(page.locator("#output")).to_have_text("QUIET")
+    await expect(page.locator("#facts")).to_contain_text("exit status 0")
+
+    await page.get_by_role("button", name="Menu").click()
+    await page.locator("#nav").get_by_role("link", name="Events").click()
+    event = {"Resource": f"deploy:{agent}", "Data": "{oops"}
+    dialog = await fill_in(page, "Publish a test event", event, "Publish")
+    await expect(dialog.get_by_role("alert")).to_contain_text("Data:")
+    await dialog.locator("[name=data]").fill('{"ok": true}')
+    await dialog.get_by_role("button", name="Publish").click()
+    await expect(page.locator("#rows li", has_text=agent)).to_contain_text("no work followed it")
+
+    await page.get_by_role("link", name="Timers").click()
+    timer = {"What to do": agent, "Agent": agent, "When": "At intervals", "Minutes": "90"}
+    await fill_in(page, "Add a timer", timer, "Add")
+    row = page.locator("#rows li", has_text=agent)
+    await expect(row).to_contain_text("Every 1h 30m")
+    assert await page.evaluate("document.documentElement.scrollWidth") == 375
+    await row.get_by_role("button", name="Cancel").click()
+    await expect(row).to_contain_text("Cancelled")
+
+
+async def test_settings_and_the_library(shared, client, agent, browser, tmp_path):
+    page = await browser.signed_in(shared, f"/agents/{agent}/settings")
+    await page.get_by_label("Policy, in TOML").fill('sandbx = "off"')
+    await page.get_by_role("button", name="Save policy").click()
+    await expect(page.get_by_role("alert").filter(has_text="did you mean sandbox")).to_be_visible()
+    browser.forgive("status of 422")
+    await page.get_by_label("Policy, in TOML").fill("[budget]\nusd_per_day = 7")
+    await page.get_by_role("button", name="Save policy").click()
+    await page.get_by_role("link", name="MCP servers").click()
+    server = {"Name": "plain", "Command": f"{sys.executable}\n-S\n{MCP_SERVER}", "Env": "A=b=c"}
+    await fill_in(page, "Add a server", server, "Add")
+    await expect(page.locator("#server-plain")).to_contain_text("about")
+    assert (await client.mcp.list(agent))[0].env == {"A": "b=c"}
+    await page.get_by_role("button", name="Remove").click()
+    await expect(page.locator("#server-plain")).to_have_count(0)
+
+    await page.get_by_role("link", name="Notifications").click()
+    with Site() as site:
+        target = {"URL": site.put("/hook"), "Name": agent, agent: True}
+        added = await fill_in(page, "Add a target", target, "Add")
+        await expect(added.locator("code")).to_contain_text("whsec_")
+        await page.keyboard.press("Escape")
+        row = page.locator(f"#target-{agent}")
+        await row.get_by_role("button", name="Test").click()
+        await expect(page.get_by_text("The test was delivered.")).to_be_visible()
+        assert "whsec_" not in await page.content()
+        await row.get_by_role("button", name="Remove").click()
+        await expect(row).to_have_count(0)
+
+    await page.get_by_role("link", name="Health").click()
+    await expect(page.locator("#settings .badge.ok")).to_have_text(["Up"] * 5)
+    await page.keyboard.press("g")
+    await page.keyboard.press("u")
+    await expect(page.locator("#budgets li", has_text=agent)).to_contain_text("$7.00")
+
+    skill(tmp_path, "tidy")
+    await page.goto(f"{shared.url}/library/skills?agent={agent}")
+    await fill_in(page, "Install skills", {"Source": str(tmp_path)}, "Install")
+    row = page.locator("#rows li", has_text="tidy")
+    await row.get_by_role("button", name="Disable").click()
+    await expect(row).to_contain_text("Disabled")
+
+
+async def test_settings_are_taken_whole_and_keys_never_come_back(shared, http):
+    async def post(path, status=200, **body):
+        reply = await http.post(f"/api/{path}", json=body)
+        assert reply.status_code == status, reply.text
+        return reply
+
+    before = load_settings(shared.home)
+    await post("settings", 422, values={"model.retries": "5", "model.retrys": "5"})
+    await post("providers", 422, id="gui", base_url="http://127.0.0.1:9/v1", key="two\nlines")
+    assert load_settings(shared.home) == before
+    hosts = {"web.fetch.denied_hosts": "a.example, b.example"}
+    assert [*(await post("settings", values=hosts)).json()[next(iter(hosts))]] == [
+        "a.example",
+        "b.example",
+    ]
+    stored = await post("providers", id="gui", base_url=shared.model.url, key="never-shown-1234")
+    assert stored.json()["key_from"] == "profile gui"
+    for path in ("/api/providers", "/api/credentials", "/api/settings", "/settings", "/welcome"):
+        text = (await http.get(path)).text
+        assert "gui" in text and "never-shown" not in text + stored.text
+    await post("providers/remove", name="gui")
+    await post("credentials/remove", name="gui")
+    await post("settings", values=dict.fromkeys(hosts))
+    assert load_settings(shared.home) == before

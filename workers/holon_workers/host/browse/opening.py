@@ -1,0 +1,52 @@
+"""A folder or a file of a workspace, and nothing outside it."""
+
+import contextlib
+import os
+import stat
+from datetime import UTC, datetime
+from pathlib import Path
+
+from holon.browsing import Entry, Opened
+from holon.records import HolonError
+from holon_workers.host.files import direct
+from holon_workers.host.paths import Place
+
+MAX_BYTES, MAX_ENTRIES = 8 * 2**20, 2000
+_KINDS = {stat.S_IFDIR: "folder", stat.S_IFREG: "file", stat.S_IFLNK: "link"}
+
+
+def inside(place: Place, name: str) -> tuple[Path, Path]:
+    """The root, and the real path. `direct` then refuses a link that is put in its way later."""
+    root = place.directory(".")
+    path = place.resolve(os.path.join(".", name))  # So that `~` is a name like any other.
+    if not path.is_relative_to(root):
+        raise HolonError("forbidden", "That leads out of the workspace.")
+    return root, path
+
+
+def open_path(place: Place, name: str) -> Opened:
+    root, path = inside(place, name)
+    status = direct.call(os.lstat, path)
+    found = Opened(root=str(root), path="/".join(path.relative_to(root).parts))
+    if not stat.S_ISDIR(status.st_mode):
+        data = place.secrets.mask_bytes(direct.read(path, MAX_BYTES))
+        return found.but(data=data, size=status.st_size)
+    names, entries = sorted(direct.names(path), key=str.casefold), []
+    for one in names[:MAX_ENTRIES]:
+        with contextlib.suppress(
+            OSError, ValueError, OverflowError
+        ):  # It has just gone, or is odd.
+            entries.append(_entry(one, direct.call(os.lstat, path / one)))
+    entries.sort(key=lambda entry: entry.kind != "folder")
+    return found.but(entries=tuple(entries), size=len(names))
+
+
+def _entry(name: str, status: os.stat_result) -> Entry:
+    return Entry.model_validate(
+        {
+            "name": os.fsencode(name).decode(errors="replace"),
+            "kind": _KINDS.get(stat.S_IFMT(status.st_mode), "other"),
+            "size": status.st_size,
+            "changed_at": datetime.fromtimestamp(status.st_mtime, UTC),
+        }
+    )
