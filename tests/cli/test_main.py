@@ -97,7 +97,7 @@ def test_connect_uses_the_given_token_and_never_the_homes(sh, shared, tmp_path):
     other_home = System(tmp_path)
     done = other_home.cli(*elsewhere, "--token-file", tmp_path / "token")
     assert json.loads(done.stdout)["identity"]["agent_id"] == "main"
-    with pytest.raises(CommandError, match="token is missing or wrong"):
+    with pytest.raises(CommandError, match="token is missing, wrong or revoked"):
         sh("inbox --token wrong --connect", shared.url)
     with pytest.raises(CommandError, match=r"does not answer at http://127\.0\.0\.1"):
         sh("inbox --token t --connect", f"127.0.0.1:{free_port('127.0.0.1')}")

@@ -1,10 +1,12 @@
 import re
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from holon_gateways.tui.drawing import diff, edit_of, line, markdown, paragraphs, plain
 from holon_gateways.tui.notebook import Notebook
+from holon_gateways.tui.pasting import PasteParser
 from holon_gateways.tui.sheet import Block
 
 PIECES = ["\x1b[2J", "\x9b", "\r", "\n", "\n\n", "```", "|a|b|\n|-|-|\n", "> ", "- ", "1. ", "# "]
@@ -34,6 +36,14 @@ def test_an_edit_is_a_diff():
     edit = {"old": "a\nb\nc", "new": "a\nB\nc"}
     assert edit_of("EditFile", edit) == [" a", "-b", "+B", " c"]
     assert edit_of("EditFile", {"old": 1, "new": None}) == []
+
+
+@pytest.mark.parametrize("chunk", [1, 4, 4096])
+def test_a_paste_with_escapes_presses_no_keys(chunk):
+    typed = "a\x1b[200~\x1b[31my\x1b[0m\r\x1b]0;t\x07" + "y" * 40 + "\x1b[201~b"
+    parser, pieces = PasteParser(), (typed[n : n + chunk] for n in range(0, len(typed), chunk))
+    first, paste, last = (event for piece in pieces for event in parser.feed(piece))
+    assert (first.key, paste.text, last.key) == ("a", "y\n\\x1b]0;t\\x07" + "y" * 40, "b")
 
 
 def test_a_damaged_notebook_is_started_afresh(tmp_path):

@@ -2,6 +2,7 @@ import re
 import threading
 
 import pytest
+from textual.events import Key
 
 from holon.jobs import RunCommand
 from holon_gateways.tui import session
@@ -195,6 +196,13 @@ async def test_older_history_comes_as_one_scrolls(shared, workbench, client, age
         await eventually(at_the_start)
         calls = [row for row in user.app.conversation.text.splitlines() if "ReadFile" in row]
         assert calls == [f"✗ ReadFile missing-{n}" for n in range(12)]
+
+
+async def test_keys_that_come_at_once_act_in_order(workbench, agent):
+    async with workbench("bus", agent) as user:
+        for key in ("a", "x", "backspace", "c", "left", "b"):
+            user.app.post_message(Key(key, key if len(key) == 1 else None))
+        await user.sees("│ abc ")
 
 
 async def test_a_refused_token_is_explained(shared, workbench):

@@ -117,6 +117,7 @@ def _gui_link(api: Api, home: Home) -> str:
 def _open(api: Api, home: Home, agent_id: str | None, greeting: str = "") -> None:
     from holon_gateways.tui.app import Workbench
     from holon_gateways.tui.link import BusLink, Dial, GatewayLink
+    from holon_gateways.tui.pasting import guard_pastes
 
     dial: Dial = functools.partial(BusLink.dial, functools.partial(_bus_url, home))
     if api.url:
@@ -131,6 +132,7 @@ def _open(api: Api, home: Home, agent_id: str | None, greeting: str = "") -> Non
         path_on_host=functools.partial(_path_on_host, api),
         greeting=greeting,
     )
+    guard_pastes()
     app.run()
     if app.fault:
         raise app.fault

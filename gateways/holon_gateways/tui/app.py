@@ -134,6 +134,7 @@ class Workbench(App[None], inherit_bindings=False):
     def go_to(self, agent_id: str, ask: Ask | None = None) -> None:
         self.session.choose(agent_id)
         self._swap_drafts()
+        self.clear_selection()
         self.conversation.to_end()
         if ask and not ask.approval:
             self.aim_at(Target(agent_id, ask.work_item_id, ask.id))
@@ -207,7 +208,9 @@ class Workbench(App[None], inherit_bindings=False):
         self._dirty.set()
 
     def action_walk(self) -> None:
-        (self.composer if self.conversation.has_focus else self.conversation).focus()
+        # `focus` would wait its turn, and the next keys would still go to the other widget.
+        is_walking = self.focused is self.conversation
+        self.screen.set_focus(self.composer if is_walking else self.conversation)
         self._dirty.set()
 
     def action_page(self, by: int) -> None:
@@ -354,8 +357,9 @@ class Workbench(App[None], inherit_bindings=False):
         self._tabs.say([] if is_wide else [panels.agent_tabs(session, self.size.width)])
         self._summary.say([] if is_wide else panels.work_summary(session))
         if is_wide:
-            self._agents.cursor = session.agent_id
             self._agents.show(panels.agent_list(session))
+            if self._agents.cursor != session.agent_id:
+                self._agents.point_at(session.agent_id)
             self._work.show(panels.work_panel(session))
         self.conversation.redraw()
         target = self.target

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from rich.text import Text
 from textual import events
+from textual.binding import Binding
 from textual.message import Message
 from textual.widgets import TextArea
 
@@ -13,6 +14,7 @@ from holon_gateways.tui.drawing import line
 from holon_gateways.tui.sheet import Block, Sheet
 
 SHOWN_OFFERS = 8
+_EDITING = {binding.key: binding.action for binding in Binding.make_bindings(TextArea.BINDINGS)}
 
 
 @dataclass(frozen=True)
@@ -82,9 +84,13 @@ class Composer(TextArea):
         paste.text = safe(paste.text)
 
     async def on_key(self, event: events.Key) -> None:
-        if self._handle_menu(event.key) or self._handle(event.key):
-            event.stop()
-            event.prevent_default()
+        if not (self._handle_menu(event.key) or self._handle(event.key)):
+            if event.key not in _EDITING:
+                return
+            # As a binding it would be queued, and act after letters that were typed later.
+            await self.run_action(_EDITING[event.key])
+        event.stop()
+        event.prevent_default()
 
     def _handle_menu(self, key: str) -> bool:
         if not self._offers:

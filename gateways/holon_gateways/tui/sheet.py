@@ -4,6 +4,7 @@ Every line passes `safe` here, after all formatting, so no text can reach the te
 """
 
 import bisect
+import contextlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -87,7 +88,7 @@ class Sheet(ScrollView, can_focus=False):
 
     def show(self, blocks: Sequence[Block]) -> None:
         """The block at the top of the view stays there, whatever changes above it."""
-        top = self._at(self.scroll_offset.y)
+        top, before = self._at(self.scroll_offset.y), self._in_view()
         anchors = [(b, self._starts[n]) for n, b in enumerate(self._blocks[top:][:4], top) if b.key]
         self._blocks, self._width = blocks, self.scrollable_content_region.width
         if self._width < 8:
@@ -101,7 +102,9 @@ class Sheet(ScrollView, can_focus=False):
             self._jump(self._starts[-1])
         elif moved := next(moves, 0):
             self._jump(self.scroll_offset.y + moved)
-        self.refresh()
+        for y, (old, new) in enumerate(zip(before, self._in_view(), strict=True)):
+            if old != new:
+                self.refresh(Region(0, y, self.size.width, 1))
 
     def point_at(self, key: str | None) -> None:
         self.cursor = key
@@ -138,8 +141,10 @@ class Sheet(ScrollView, can_focus=False):
             line = Strip.join(parts)
         return line.apply_style(self.rich_style).apply_offsets(0, y)
 
-    def get_selection(self, selection: Selection) -> tuple[str, str]:
-        return selection.extract(self.text), "\n"
+    def get_selection(self, selection: Selection) -> tuple[str, str] | None:
+        with contextlib.suppress(IndexError):  # The lines that were selected are gone.
+            return selection.extract(self.text), "\n"
+        return None
 
     def selection_updated(self, selection: Selection | None) -> None:
         self.refresh()
@@ -158,6 +163,14 @@ class Sheet(ScrollView, can_focus=False):
             y = offset.y + self.scroll_offset.y
             if y < self._starts[-1] and (key := self._blocks[self._at(y)].key):
                 self.post_message(self.Clicked(self, key))
+
+    def _in_view(self) -> list[tuple[bool, Strip] | None]:
+        def row(y: int) -> tuple[bool, Strip]:
+            block = self._blocks[n := self._at(y)]
+            return block.key == self.cursor, block.lines(self._width)[y - self._starts[n]]
+
+        rows = range(self.scroll_offset.y, self.scroll_offset.y + self.size.height)
+        return [row(y) if y < self._starts[-1] else None for y in rows]
 
     def _at(self, y: int) -> int:
         return bisect.bisect_right(self._starts, y) - 1
