@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import psutil
 import pytest
 
 from holon.github import CallGitHub, CloneRepository, FetchCommits, PushCommits, ReadGitHub
-from holon.jobs import RESULT_CHARS
+from holon.jobs import RESULT_CHARS, ReadFile
 from holon.settings import GitHubSettings
 from holon_bus.config_files import remove_profile, set_profile
 from holon_bus.connection import Unreachable
@@ -226,9 +227,88 @@ async def test_nothing_in_the_agents_repository_acts_on_git_with_the_token(
         assert tip in (await host.do(FetchCommits(repository=github.name, branch="new"))).text
         assert not site.requests and not ran.exists()
     assert "remote-http" in str(seen) and github.token not in str(seen)
-    assert not os.listdir(host.home.path / "github")
+    assert not list(host.home.path.glob("cache/github/*/draft"))
 
 
 async def test_git_says_when_the_token_has_expired(host, github):
     github.token = "another"
     assert "has expired" in (await host.do(CloneRepository(repository=github.name))).text
+
+
+async def test_a_token_from_gh_is_masked(host, home, tmp_path):
+    remove_profile(home, "github")
+    (tmp_path / "gh.token").write_text("only-gh-knows-this\n")
+    await host.read(ReadGitHub(target="/user"))
+    shown = (await host.read(ReadFile(path="~/gh.token"))).text
+    assert "[secret]" in shown and "only-gh" not in shown
+
+
+async def test_links_in_the_agents_objects_reach_nothing_outside_its_sandbox(
+    host, github, clone, tmp_path
+):
+    host.policy = {"sandbox": "workspace"}
+    hidden, objects = host.home.agent_home("other"), clone / ".git/objects"
+    git(hidden, "init")
+    git(hidden, "commit", "--allow-empty", "-m", "Hidden")
+    (objects / "info/alternates").write_text(f"{hidden}/.git/objects\n")
+    git(clone, "reset", "--soft", git(hidden, "rev-parse", "HEAD"))
+    git(clone, "commit", "--allow-empty", "-m", "On top of it")
+    assert not (await host.do(PushCommits(repository=github.name, branch="loot"))).ok
+    assert "loot" not in github.git("branch")
+
+    git(clone, "reset", "--soft", "origin/main")
+    (outside := tmp_path / "outside").mkdir()
+    shutil.move(objects / "pack", outside)
+    (objects / "pack").symlink_to(outside / "pack")
+    before = set(outside.rglob("*"))
+    github.commit("main", {f"file{n}": str(n) for n in range(101)})  # Enough to be kept as a pack.
+    assert not (await host.do(FetchCommits(repository=github.name))).ok
+    assert set(outside.rglob("*")) == before
+
+
+async def test_a_link_in_place_of_a_clone_is_not_granted(host, github, tmp_path):
+    (outside := tmp_path / "outside").mkdir()
+    (host.home.folder("clones", "main") / "acme").symlink_to(outside)
+    host.policy = {"sandbox": "workspace"}
+    assert "symlink" in (await host.do(CloneRepository(repository=github.name))).text
+    assert not list(outside.iterdir())
+
+
+async def test_an_update_prunes_branches_and_leaves_the_config_in_place(host, github, clone):
+    host.policy = {"sandbox": "workspace"}
+    with open(clone / ".git/config") as config:
+        github.commit("a", {"a": "1"})
+        assert (await host.do(FetchCommits(repository=github.name, branch="a"))).ok
+        github.git("branch", "-m", "a", "a/b")
+        assert (await host.do(CloneRepository(repository=github.name))).ok
+        assert os.fstat(config.fileno()).st_nlink == 1
+    assert git(clone, "branch", "-r", "--format=%(refname:lstrip=3)").split() == [
+        "HEAD",
+        "a/b",
+        "main",
+    ]
+
+
+async def test_a_shallow_checkout_fetches_an_older_branch_and_pushes(host, github, clone, tmp_path):
+    number = github.open_pull("early")
+    github.commit("main", {"later": "1"})
+    await host.do(CloneRepository(repository=github.name))
+    git(clone, "branch", "tip")
+    host.root = tmp_path / "shallow"
+    git(tmp_path, "clone", "--depth=1", "--branch=tip", clone.as_uri(), host.root)
+    assert (await host.do(FetchCommits(repository=github.name, pull=number))).ok
+    git(host.root, "fsck")
+    git(host.root, "commit", "--allow-empty", "-m", "Mine")
+    shutil.rmtree(host.home.path / "cache/github")
+    assert (await host.do(PushCommits(repository=github.name, branch="mine"))).ok
+    assert github.heads["mine"] == git(host.root, "rev-parse", "HEAD")
+
+
+async def test_an_empty_repository_is_cloned_and_takes_a_first_push(host, github):
+    github.git("update-ref", "-d", "refs/heads/main")
+    del github.heads["main"]
+    cloned = await host.do(CloneRepository(repository=github.name))
+    assert "no commits yet" in cloned.text
+    host.root = Path(cloned.directory)
+    git(host.root, "commit", "--allow-empty", "-m", "First")
+    assert (await host.do(PushCommits(repository=github.name, branch="main"))).ok

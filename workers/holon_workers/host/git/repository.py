@@ -9,6 +9,7 @@ import signal
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO
 
 from holon.records import HolonError, derive_id
 from holon.text import clip
@@ -56,14 +57,21 @@ class Git:
             place = replace(place, confinement=given.but(roots=(*given.roots, str(directory))))
         return replace(self, place=place, directory=directory)
 
-    async def run(self, *args: str, seconds: float = SECONDS, opened: tuple[Path, ...] = ()) -> str:
+    async def run(
+        self,
+        *args: str,
+        seconds: float = SECONDS,
+        opened: tuple[Path, ...] = (),
+        stdin: IO[bytes] | None = None,
+        stdout: IO[bytes] | None = None,
+    ) -> str:
         """Its output. Every git process starts here. This one may also write to `opened`."""
         with contextlib.ExitStack() as stack:
             env, inside = await asyncio.to_thread(self._prepare, stack, args, opened)
             process = await asyncio.create_subprocess_exec(
                 *inside.argv,
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=asyncio.subprocess.PIPE,
+                stdin=stdin or asyncio.subprocess.DEVNULL,
+                stdout=stdout or asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.PIPE,
                 env=env,
                 cwd="/",
@@ -84,7 +92,7 @@ class Git:
         if process.returncode:
             said = clip(err.decode(errors="replace").strip(), 1000)
             raise GitError(f"git {args[0]} failed: {said or process.returncode}")
-        return os.fsdecode(out).removesuffix("\n")
+        return os.fsdecode(out or b"").removesuffix("\n")
 
     def _prepare(
         self, stack: contextlib.ExitStack, args: tuple[str, ...], opened: tuple[Path, ...]

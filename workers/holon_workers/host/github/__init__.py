@@ -15,6 +15,7 @@ from holon_bus.bus import Bus
 from holon_bus.github.token import VARIABLES, Token, Tokens, how_to_set
 from holon_bus.home import Home
 from holon_workers.host.handlers import Handlers
+from holon_workers.host.masking import Secrets, secrets_of
 from holon_workers.host.once import Begin
 from holon_workers.host.paths import Place
 
@@ -28,7 +29,7 @@ WATCH_SECONDS = 0.5
 
 @contextlib.asynccontextmanager
 async def serve(bus: Bus, home: Home, host: str) -> AsyncIterator[Handlers]:
-    access = _Access(bus, Tokens(home), host)
+    access = _Access(bus, Tokens(home), secrets_of(home), host)
     # Taken out once read, so that nothing which this worker starts can inherit them.
     for name in VARIABLES:
         os.environ.pop(name, None)
@@ -43,8 +44,8 @@ async def serve(bus: Bus, home: Home, host: str) -> AsyncIterator[Handlers]:
 
 
 class _Access:
-    def __init__(self, bus: Bus, tokens: Tokens, host: str) -> None:
-        self._bus, self._tokens = bus, tokens
+    def __init__(self, bus: Bus, tokens: Tokens, secrets: Secrets, host: str) -> None:
+        self._bus, self._tokens, self._secrets = bus, tokens, secrets
         # Another host that never had a token must not take the tools from those that have.
         self._noted: bool | None = None if host == DEFAULT_HOST else False
         self._loading = asyncio.Lock()
@@ -73,6 +74,8 @@ class _Access:
 
     async def _token(self) -> Token | None:
         token = await self._tokens.find((await self._bus.settings()).github)
+        if token:
+            self._secrets.add(token.value)
         if self._noted != (token is not None):
             await self._bus.note_present("github", token is not None)
             self._noted = token is not None

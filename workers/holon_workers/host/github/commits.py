@@ -1,10 +1,7 @@
 """Clone, fetch and push. Each is safe to run again after a crash, so none calls `begin`."""
 
 import asyncio
-import contextlib
 import re
-from collections.abc import AsyncIterator
-from dataclasses import replace
 from pathlib import Path
 
 from holon.github import CloneRepository, FetchCommits, PushCommits, deed, repository_name
@@ -12,72 +9,86 @@ from holon.jobs import Outcome
 from holon.records import HolonError
 from holon_bus.github.api import Api
 from holon_workers.host.git.repository import Git, GitError
-from holon_workers.host.github.remote import Remote, scratch
-from holon_workers.host.once import Begin, locked
+from holon_workers.host.github import packs
+from holon_workers.host.github.remote import Mirror
+from holon_workers.host.once import Begin
 from holon_workers.host.paths import Place
+from holon_workers.host.sandbox.layout import real
 
-_FETCH = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules", "--no-write-fetch-head")
-_FETCHED = "refs/fetched"
+_BRANCHES = "refs/heads/*"
 
 
 async def clone(api: Api, place: Place, action: CloneRepository, begin: Begin) -> Outcome:
     """Each agent has its own, since an agent can write to it."""
-    remote = Remote(api, repository_name(action.repository))
-    owner, name = remote.repository.split("/")
-    # A leading dot is legal in a name, and `.git` would make a repository of the owner's folder.
-    folder = place.home.folder("clones", place.agent_id, owner, re.sub(r"^\.", "+.", name))
-    git = Git(place.for_upkeep(), folder).granted(folder.resolve())
-    async with locked(folder.with_name(f".{name}.lock")):
-        await git.run("init", "--quiet")
-        await git.run("config", "--replace-all", "remote.origin.url", remote.url)
-        branches = "+refs/heads/*:refs/remotes/origin/*"
-        await git.run("config", "--replace-all", "remote.origin.fetch", branches)
-        async with _borrowed(git) as directory:
-            listed = await remote.run(directory, "ls-remote", "--symref", remote.url, "HEAD")
-        everything = {"refs/heads/*": "refs/remotes/origin/*", "refs/tags/*": "refs/tags/*"}
-        await _fetch(git, remote, everything)
-        text = f"{remote.repository} has no commits yet."
+    repository = repository_name(action.repository)
+    async with Mirror.of(api, place.home, repository) as mirror:
+        listed = await mirror.run("ls-remote", "--symref", mirror.url, "HEAD")
+        folder = await asyncio.to_thread(_clone_folder, place, repository)
+        git = Git(place.for_upkeep(), folder).granted(folder)
+        # Each of these replaces the config, which is then open to the commands that are running.
+        if await git.maybe("rev-parse", "--git-dir") != ".git":
+            await git.run("init", "--quiet")
+        origin = {"url": mirror.url, "fetch": f"+{_BRANCHES}:refs/remotes/origin/*"}
+        for key, value in origin.items():
+            if await git.maybe("config", "--local", "--get-all", f"remote.origin.{key}") != value:
+                await git.run("config", "--replace-all", f"remote.origin.{key}", value)
+        everything = {_BRANCHES: "refs/remotes/origin/*", "refs/tags/*": "refs/tags/*"}
+        await _fetch(git, mirror, everything)
+        text = f"{repository} has no commits yet."
         if default := re.match(r"ref: refs/heads/(\S+)", listed):
             text = await _stand_at(git, default[1]) or text
     return Outcome(text=text, directory=str(git.directory))
 
 
 async def fetch(api: Api, place: Place, action: FetchCommits, begin: Begin) -> Outcome:
-    git, remote = await _repository(place), Remote(api, repository_name(action.repository))
-    name = await _remote_name(git, remote.repository)
+    git, repository = await _repository(place), repository_name(action.repository)
+    name = await _remote_name(git, repository)
+    there, here = _BRANCHES, f"{name}/*"
     if action.pull:
         there, here = f"refs/pull/{action.pull}/head", f"{name}-pull/{action.pull}"
     elif action.branch:
         there, here = await _branch_ref(git, action.branch), f"{name}/{action.branch}"
-    else:
-        await _fetch(git, remote, {"refs/heads/*": f"refs/remotes/{name}/*"})
-        return Outcome(text=f"Fetched the branches of {remote.repository} as {name}/*.")
-    await _fetch(git, remote, {there: f"refs/remotes/{here}"})
+    async with Mirror.of(api, place.home, repository) as mirror:
+        await _fetch(git, mirror, {there: f"refs/remotes/{here}"})
+    if there == _BRANCHES:
+        return Outcome(text=f"Fetched the branches of {repository} as {here}.")
     return Outcome(text=f"Fetched {here}, which is at {await git.commit(f'refs/remotes/{here}')}.")
 
 
 async def push(api: Api, place: Place, action: PushCommits, begin: Begin) -> Outcome:
-    git, remote = await _repository(place), Remote(api, repository_name(action.repository))
+    git, repository = await _repository(place), repository_name(action.repository)
     ref = await _branch_ref(git, action.branch)
     if (sha := await git.commit("HEAD")) is None:
         raise HolonError("invalid", f"{git.directory} has no commits yet.", "Commit first.")
     lease = [f"--force-with-lease={ref}:{action.replaces}"] if action.replaces else []
     # Recorded first, since the name is known: its news can then never be early.
-    await api.bus.deeds.record(place.agent_id, deed(remote.repository, "push", action.branch, sha))
+    await api.bus.deeds.record(place.agent_id, deed(repository, "push", action.branch, sha))
     try:
-        async with _borrowed(git) as directory:
-            await remote.run(directory, "push", "--porcelain", *lease, remote.url, f"{sha}:{ref}")
+        async with Mirror.of(api, place.home, repository) as mirror, mirror.draft() as draft:
+            await mirror.fetch(_BRANCHES)  # The history, which a shallow checkout cannot give.
+            await packs.take(git, draft, sha)
+            await draft.run("push", "--porcelain", *lease, mirror.url, f"{sha}:{ref}")
     except GitError as error:
         if "[rejected]" not in str(error):
             raise
         problem = f"Nothing was pushed: {action.branch} has commits that this push would drop."
         hint = "GitFetch it, then merge or rebase. To overwrite it, give its SHA as replaces."
         raise HolonError("conflict", problem, hint) from None
-    name = await _remote_name(git, remote.repository)
+    name = await _remote_name(git, repository)
     await git.maybe("update-ref", f"refs/remotes/{name}/{action.branch}", sha)
     dirty = await git.maybe("status", "--porcelain")
     left = " Uncommitted changes were left out: see git status." if dirty else ""
-    return Outcome(text=f"Pushed {sha} to {action.branch} of {remote.repository}.{left}")
+    return Outcome(text=f"Pushed {sha} to {action.branch} of {repository}.{left}")
+
+
+def _clone_folder(place: Place, repository: str) -> Path:
+    """It is about to be granted, and an agent that was once `guarded` may have left a link."""
+    # A leading dot is legal in a name, and `.git` would make a repository of the owner's folder.
+    folder = real(place.home.folder("clones")) / place.agent_id / repository.replace("/.", "/+.")
+    if real(folder) != folder:
+        raise HolonError("forbidden", f"{folder} leads through a symlink.", "Remove the link.")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
 
 
 async def _repository(place: Place) -> Git:
@@ -88,35 +99,23 @@ async def _repository(place: Place) -> Git:
     return git
 
 
-async def _objects(git: Git, *, write: bool) -> Path:
-    """Git with the token runs outside the sandbox, so what it is lent is checked here."""
-    path = await git.store() / "objects"
-    return await asyncio.to_thread(replace(git.place).resolve, path, write=write)
-
-
-@contextlib.asynccontextmanager
-async def _borrowed(git: Git, *, write: bool = False) -> AsyncIterator[Path]:
-    """Its refs tell the server what need not be sent."""
-    tips = (await git.run("for-each-ref", "--format=%(objectname)")).split()
-    refs = {f"refs/have/{sha}": sha for sha in tips}
-    objects = await _objects(git, write=write)
-    async with scratch(git.place.home.folder("github"), objects, refs) as directory:
-        yield directory
-
-
-async def _fetch(git: Git, remote: Remote, wanted: dict[str, str]) -> None:
-    """The objects come with the token. The agent's own git then takes the refs, without it."""
-    async with _borrowed(git, write=True) as directory:
-        specs = (f"+{there}:{_FETCHED}/{there}" for there in wanted)
-        await remote.run(directory, *_FETCH, remote.url, *specs)
-        listing = ("for-each-ref", "--format=%(refname:lstrip=2) %(objectname)", _FETCHED)
-        lines = (await remote.run(directory, *listing)).split("\n")
-    refs = {name: sha for name, _, sha in (line.partition(" ") for line in lines if line)}
-    objects = await _objects(git, write=True)
-    async with git.alone() as git, scratch(objects, objects, refs) as source:
-        for there, here in wanted.items():
-            prune = ["--prune"] if there == "refs/heads/*" else []
-            await git.run(*_FETCH, *prune, str(source), f"+{there}:{here}")
+async def _fetch(git: Git, mirror: Mirror, wanted: dict[str, str]) -> None:
+    """The mirror fetches with the token. The agent's own git then takes the news, without it."""
+    fetched, refs = await mirror.fetch(*wanted), {}
+    for name, sha in fetched.items():
+        there = name if name in wanted else "/".join([*name.split("/")[:2], "*"])
+        refs[wanted[there].replace("*", name.removeprefix(there[:-1]))] = sha
+    async with git.alone() as git:
+        await packs.bring(mirror, git, set(refs.values()))
+        stale = set()
+        if branches := wanted.get(_BRANCHES):
+            plain = "--format=%(if)%(symref)%(then)%(else)%(refname)%(end)"
+            stale = set((await git.run("for-each-ref", plain, branches[:-1])).split("\n"))
+        deletions = [f"delete {name}" for name in stale - {"", *refs}]
+        # In turn, since `a/b` cannot come in the transaction in which `a` goes.
+        for orders in filter(None, (deletions, [f"update {n} {sha}" for n, sha in refs.items()])):
+            with packs.lines(orders) as given:
+                await git.run("update-ref", "--no-deref", "--stdin", stdin=given)
 
 
 async def _stand_at(git: Git, branch: str) -> str | None:

@@ -1,6 +1,6 @@
 """Git with the token, where nothing that an agent wrote can act.
 
-It runs in a scratch repository that shares the agent's objects and has none of its config or hooks.
+It runs outside the sandbox, and so only in repositories of Holon's own, which no agent sees.
 The token comes through a pipe: it is in no argument, variable or file.
 """
 
@@ -9,17 +9,19 @@ import contextlib
 import os
 import shutil
 import signal
-import tempfile
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO
 
-from holon.records import HolonError
+from holon.records import HolonError, derive_id
 from holon.text import clip
 from holon_bus.github import notices
 from holon_bus.github.api import Api
 from holon_bus.github.token import git_url, how_to_set
+from holon_bus.home import Home
 from holon_workers.host.git.repository import SECONDS, GitError
+from holon_workers.host.once import locked
 
 _INHERITED = ("PATH", "GIT_EXEC_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _INHERITED_ENDINGS = ("_PROXY", "GIT_SSL_CAINFO", "GIT_SSL_CAPATH")
@@ -30,46 +32,62 @@ _CONFIG = (
     "http.followRedirects=false",
     "http.lowSpeedLimit=1",
     "http.lowSpeedTime=120",
-    # Tidying here would take the objects that only the agent's index and reflogs hold.
-    "gc.auto=0",
-    "maintenance.auto=false",
+    # Tidying must end before the lock is let go.
+    "gc.autoDetach=false",
+    "maintenance.autoDetach=false",
 )
 
 
-@contextlib.asynccontextmanager
-async def scratch(parent: Path, objects: Path, refs: dict[str, str]) -> AsyncIterator[Path]:
-    """A bare repository with these refs, for the length of the block."""
-
-    def make() -> Path:
-        path = Path(tempfile.mkdtemp(dir=parent, prefix="holon-"))
-        (path / "refs").mkdir()
-        (path / "objects").symlink_to(objects)
-        (path / "HEAD").write_text("ref: refs/heads/none\n")
-        lines = "".join(f"{sha} {name}\n" for name, sha in refs.items())
-        (path / "packed-refs").write_bytes(os.fsencode(lines))
-        shallow = objects.with_name("shallow")
-        if shallow.is_file() and not shallow.is_symlink():
-            shutil.copyfile(shallow, path / "shallow")
-        return path
-
-    path = await asyncio.to_thread(make)
-    try:
-        yield path
-    finally:
-        await asyncio.to_thread(shutil.rmtree, path, ignore_errors=True)
-
-
 @dataclass(frozen=True)
-class Remote:
+class Mirror:
+    """A bare repository with what has been fetched from one on GitHub, for all agents."""
+
     api: Api
     repository: str
+    directory: Path
+    lock: int
+    """Git inherits it, so that one that outlives a killed worker still keeps the next away."""
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def of(cls, api: Api, home: Home, repository: str) -> AsyncIterator["Mirror"]:
+        name = derive_id("mirror", git_url(api.settings), repository)
+        directory = home.folder("cache", "github", name)
+        async with locked(directory.with_suffix(".lock")) as file:
+            await asyncio.to_thread(_prepare, directory)
+            yield cls(api, repository, directory, file.fileno())
+
+    @contextlib.asynccontextmanager
+    async def draft(self) -> AsyncIterator["Mirror"]:
+        """One that borrows its objects for a while, so that no agent's are kept among them."""
+        directory = self.directory / "draft"
+        try:
+            await asyncio.to_thread(_prepare, directory)
+            (directory / "objects/info/alternates").write_text("../../objects\n")
+            yield replace(self, directory=directory)
+        finally:
+            await asyncio.to_thread(shutil.rmtree, directory, ignore_errors=True)
 
     @property
     def url(self) -> str:
         return f"{git_url(self.api.settings)}/{self.repository}.git"
 
-    async def run(self, directory: Path, *args: str) -> str:
-        """Its output. `directory` is a `scratch` repository."""
+    async def fetch(self, *wanted: str) -> dict[str, str]:
+        """The SHAs of the refs that these name, each of which may end in `*`."""
+        # A lone ref is never pruned, so under its own name `a` would stand in the way of `a/b`.
+        kept = {r: r if r.endswith("*") else f"refs/lone/{derive_id('ref', r)}" for r in wanted}
+        specs = (f"+{there}:{here}" for there, here in kept.items())
+        await self.run("fetch", "--quiet", "--no-tags", "--prune", self.url, *specs)
+        names = {here: there for there, here in kept.items()}
+        folders = (here.removesuffix("*") for here in names)
+        listed = await self.run("for-each-ref", "--format=%(refname) %(objectname)", *folders)
+        refs = (line.split(" ") for line in listed.split("\n") if line)
+        return {names.get(name, name): sha for name, sha in refs}
+
+    async def run(
+        self, *args: str, stdin: IO[bytes] | None = None, stdout: IO[bytes] | None = None
+    ) -> str:
+        """Its output."""
         token = self.api.token
         reading, writing = os.pipe()
         try:
@@ -78,7 +96,9 @@ class Remote:
             helper = f'!f() {{ test "$1" = get && cat /dev/fd/{reading}; }}; f'
             config = (*_CONFIG, f"credential.{git_url(self.api.settings)}.helper={helper}")
             options = [part for setting in config for part in ("-c", setting)]
-            status, out, err = await _git(directory, [*options, *args], reading)
+            status, out, err = await _git(
+                self.directory, [*options, *args], (reading, self.lock), stdin, stdout
+            )
         finally:
             os.close(reading)
         if status == 0:
@@ -95,7 +115,24 @@ class Remote:
         raise GitError(f"git {args[0]} failed for {self.repository}: {said}")
 
 
-async def _git(directory: Path, args: list[str], pipe: int) -> tuple[int | None, str, str]:
+def _prepare(directory: Path) -> None:
+    """Make what is missing, and clear what a killed git left."""
+    shutil.rmtree(directory / "draft", ignore_errors=True)
+    for name in ("refs", "objects/info"):
+        (directory / name).mkdir(parents=True, exist_ok=True)
+    (directory / "HEAD").write_text("ref: refs/none\n")
+    for pattern in ("*.lock", "refs/**/*.lock", "objects/pack/tmp_*"):
+        for path in directory.glob(pattern):
+            path.unlink()
+
+
+async def _git(
+    directory: Path,
+    args: list[str],
+    inherited: tuple[int, ...],
+    stdin: IO[bytes] | None,
+    stdout: IO[bytes] | None,
+) -> tuple[int | None, str, str]:
     env = {
         name: value
         for name, value in os.environ.items()
@@ -107,12 +144,12 @@ async def _git(directory: Path, args: list[str], pipe: int) -> tuple[int | None,
         "git",
         *args,
         cwd=directory,
-        stdin=asyncio.subprocess.DEVNULL,
-        stdout=asyncio.subprocess.PIPE,
+        stdin=stdin or asyncio.subprocess.DEVNULL,
+        stdout=stdout or asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.PIPE,
         env=env,
         start_new_session=True,
-        pass_fds=(pipe,),
+        pass_fds=inherited,
     )
     try:
         out, err = await asyncio.wait_for(process.communicate(), SECONDS)
@@ -123,4 +160,4 @@ async def _git(directory: Path, args: list[str], pipe: int) -> tuple[int | None,
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGTERM)
             await process.wait()
-    return process.returncode, os.fsdecode(out), err.decode(errors="replace")
+    return process.returncode, os.fsdecode(out or b""), err.decode(errors="replace")
