@@ -24,7 +24,8 @@ class McpServer(Record):
     name: str
     command: tuple[str, ...] = ()
     cwd: str | None = None
-    """Where the command runs. None means the AgentHome."""
+    """Where the command runs. None means the AgentHome, or an empty folder if the agent has had a
+    strict sandbox."""
     env: dict[str, str] = {}
     url: str | None = None
     headers: dict[str, str] = {}

@@ -240,8 +240,13 @@ def _drop_all(step: Step, trees: dict[str, Managed]) -> None:
         return
     for path, tree in trees.items():
         if not (tree.drop_job or tree.kept):
-            action = DropWorktree(path=path, repository=tree.repository)
-            job = Job(id=step.new_id("job"), agent_id=agent.id, action=action, answered=False)
+            job = Job(
+                id=step.new_id("job"),
+                agent_id=agent.id,
+                action=DropWorktree(path=path, repository=tree.repository),
+                answered=False,
+                confinement=step.state.confinement(),
+            )
             step.effects.append(SendJob(host=agent.host, job=job))
 
 

@@ -177,6 +177,37 @@ async def test_solve_takes_an_issue_to_a_tested_branch_and_a_pull_request(
     await client.agents.control("solver", "delete")
 
 
+async def test_solve_works_from_a_given_checkout_and_follows_its_pull_request(
+    connected, client, github, tmp_path
+):
+    number, name = github.open_issue(), github.name
+    branch, resource = f"holon/issue-{number}", github.resource(number + 1)
+    pull = {"head": branch, "base": "main", "title": "Mend it"}
+    replies = [
+        call("GitFetch", repository=name, branch="main"),
+        call("CreateWorktree", branch=branch, base_ref="origin/main"),
+        call("ExecCommand", cmd="git commit -q --allow-empty -m Mend"),
+        call("GitPush", repository=name, branch=branch),
+        call("GitHubRequest", method="POST", path=f"/repos/{name}/pulls", body=pull),
+        call("WaitFor", wake="external", resource=resource, reason="its review"),
+        call("CompleteWorkItem", report="Merged."),
+    ]
+    connected.model.script = lambda request: replies.pop(0) if replies else say("OK.")
+    subprocess.run(["git", "init", "-q", checkout := tmp_path / "mine"], check=True)
+    origin = ("remote", "add", "origin", f"git@github.com:{name}.git")
+    subprocess.run(["git", "-C", checkout, *origin], check=True)
+    result = connected.json("solve", number, "--workspace", checkout, "--follow")
+    assert result["final_status"] == "waiting"
+    assert "see it through" in connected.model.requests[0].text
+    results = [result for _, _, result in connected.model.requests[-1].calls]
+    assert "GitHub answered 201" in results[-1], "\n".join(results)
+    assert (checkout / ".git/refs/heads" / branch).read_text().strip() == github.heads[branch]
+    github.merge(number + 1)
+    await watch.item_in(client, result["work_item_id"], "done")
+    assert "pull_request.closed" in connected.model.requests[-1].text
+    await client.agents.control("solver", "delete")
+
+
 @pytest.mark.parametrize(
     ("issue", "repo"),
     [

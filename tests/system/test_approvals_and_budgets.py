@@ -41,6 +41,19 @@ async def test_an_approval_asked_before_a_kill_and_given_after_it_runs_once(holo
     assert (holon.work / "runs").read_text() == "ran\n" and len(holon.model.requests) == 2
 
 
+async def test_the_status_shows_the_sandbox_that_a_maker_imposes(shared, client, agent):
+    made = f"{agent}-made"
+    replies = [call("SpawnAgent", preset="public_named", agent_id=made, initial_message="Rest")]
+    shared.model.script = lambda request: replies.pop() if replies else say("Made.")
+    await client.agents.set_policy(agent, {"sandbox": "workspace", "network": False})
+    await client.agents.prompt(agent, "Make one")
+    await watch.brief(client, agent, "Made.")
+    policy = await client.agents.set_policy(made, {"sandbox": "off"})
+    assert (policy.sandbox, policy.sandbox_in_force) == ("off", "workspace")
+    assert "workspace, no network" in shared.cli("agent", "status", made).stdout
+    await client.agents.control(made, "delete")
+
+
 async def priced(shared, client, agent, budget):
     """Each call costs a dollar, since each reply counts as one output token."""
     prices = {"input_usd_per_million": 0, "output_usd_per_million": 1_000_000}

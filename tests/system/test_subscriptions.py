@@ -81,6 +81,29 @@ async def test_a_backfill_goes_by_each_resources_latest_event(shared, client, ag
     assert (await watch.only_item(client, agent, "waiting")).objective == f"Handle {agent}:a"
 
 
+async def test_a_backfill_for_any_owner_opens_what_was_last_heard_of_as_open(shared, client, agent):
+    shared.model.script = handler
+    for number, type, data in (
+        (1, "pull_request.opened", {"pull_request": {"state": "open"}}),
+        (1, "check_run.completed", {}),
+        (2, "pull_request.opened", {"pull_request": {"state": "open"}}),
+        (2, "pull_request.closed", {"pull_request": {"state": "closed"}}),
+    ):
+        await client.events.publish(f"github:acme/{agent}#{number}", type=type, data=data)
+    added = await client.subscriptions.add(
+        agent,
+        f"github:*/{agent}#*",
+        type="pull_request.*",
+        open_work_item="Handle {resource}",
+        workspace=str(shared.work),
+        backfill=True,
+    )
+    await client.subscriptions.remove(added.id)
+    item = await watch.only_item(client, agent, "waiting")
+    await client.work.close(item.id, "cancelled")
+    assert item.objective == f"Handle github:acme/{agent}#1"
+
+
 async def test_without_an_objective_the_agent_is_told_and_can_read_its_own_events(
     shared, client, agent
 ):

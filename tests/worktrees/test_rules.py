@@ -145,6 +145,7 @@ def test_a_deleted_agents_is_dropped_after_its_last_task(desk):
     tasks.record_output(step, desk.state.tasks[server], Output(ending=Ending(status="cancelled")))
     workspaces.tidy(step)
     assert [effect.job.action.path for effect in step.effects] == [TREE]
+    assert step.effects[0].job.confinement == desk.state.confinement()
 
 
 def test_a_temporary_agent_tidies_before_it_goes():

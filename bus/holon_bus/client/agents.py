@@ -13,7 +13,7 @@ from holon.agents import DEFAULT_HOST, Workspace, valid_name
 from holon.guidance import FindTemplate, PrepareHome, ReadGuidance
 from holon.jobs import Read
 from holon.messages import Attachment, Origin, Priority, RunOptions
-from holon.policy import Policy, as_toml, parse
+from holon.policy import Policy, Sandbox, as_toml, parse, strictest
 from holon.previews import AskPreview, Preview
 from holon.records import HolonError
 from holon.settings import Effort
@@ -46,6 +46,9 @@ class PolicyView(Policy):
     toml: str
     bounded_by: tuple[str, ...]
     """Its makers, whose policies bind it as well."""
+    sandbox_in_force: Sandbox
+    network_in_force: bool
+    """Both are the strictest of its own and its makers'."""
 
 
 class WorkspaceView(Workspace):
@@ -143,8 +146,14 @@ class Agents:
     async def policy(self, agent_id: str) -> PolicyView:
         agent = (await self._bus.journal.load(await self._sender.agent_id(agent_id))).state.agent
         assert agent is not None
-        own = agent.own_policy or agent.policies[-1]
-        return PolicyView(**dict(own), toml=as_toml(own), bounded_by=agent.makers)
+        own, in_force = agent.own_policy or agent.policies[-1], strictest(agent.policies)
+        return PolicyView(
+            **dict(own),
+            toml=as_toml(own),
+            bounded_by=agent.makers,
+            sandbox_in_force=in_force.sandbox,
+            network_in_force=in_force.network,
+        )
 
     async def set_policy(self, agent_id: str, policy: Policy | str | dict[str, Any]) -> PolicyView:
         """Text is TOML. A policy with any fault is refused whole, and the old one stays."""

@@ -9,7 +9,7 @@ from typing import Any
 from holon.outside import OutsideEvent
 from holon.records import HolonError, derive_id
 from holon.resources import canonical
-from holon.subscriptions import Subscription
+from holon.subscriptions import Subscription, values_at
 from holon_bus import layout
 from holon_bus.bus import now
 from holon_bus.client.sender import Sender, page
@@ -81,8 +81,16 @@ class Subscriptions:
                 event = await self._bus.codec.decode(OutsideEvent, stored.data)
             except Undecodable:
                 continue
-            if subscription.covers(event):
-                latest[event.resource] = Routed(event, stored.seq, stored.seq, None)
+            if not subscription.covers(event):
+                continue
+            if re.match(r"github:.+#", event.resource):
+                # A comment or a check does not say how a PR stands, and a closed one is no work.
+                if (kind := event.type.partition(".")[0]) not in ("pull_request", "issues"):
+                    continue
+                if "closed" in values_at(json.loads(event.data), f"{kind.removesuffix('s')}.state"):
+                    latest.pop(event.resource, None)
+                    continue
+            latest[event.resource] = Routed(event, stored.seq, stored.seq, None)
         for routed in latest.values():
             await self._bus.standing.offer_to(subscription, routed, {})
 

@@ -215,8 +215,8 @@ def _model(agent: Json) -> str:
 
 def _sandbox(api: Api, agent: Json) -> str:
     rules = api.get(agent_path(_id(agent), "policy"))
-    mode, is_strict = rules["sandbox"], rules["sandbox"] in ("workspace", "read-only")
-    wanted = str(mode) + ("" if rules["network"] else ", no network")
+    is_strict = (mode := rules["sandbox_in_force"]) in ("workspace", "read-only")
+    wanted = str(mode) + ("" if rules["network_in_force"] else ", no network")
     makers = " Its makers' policies bind it too." * bool(rules["bounded_by"])
     if wanted == "off":
         return f"off.{makers}"

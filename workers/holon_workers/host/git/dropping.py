@@ -53,7 +53,7 @@ async def drop(place: Place, action: DropWorktree, begin: Begin) -> Outcome:
 
 
 def _confined(place: Place, action: DropWorktree) -> Place:
-    """The job of a deleted agent names no policy, so the worst is assumed of what it left."""
+    """If the job names no policy, the worst is assumed of what the agent left."""
     given = place.for_upkeep().confinement
     if given is None and not wrapping.problem(True):
         given = Confinement(sandbox="workspace")
