@@ -15,6 +15,7 @@ _AGENT = r"/api/agents/[^/]+"
 _ONE_OR_ALL = r"/api(/agents/[^/]+)?"
 VIEWABLE = (
     r"/api/(handshake|openapi\.json|agents/list|usage|sources|skills/catalog|library/problems)",
+    r"/api/(changes/stream|models)",
     r"/api/(inbox|templates)(/[^/]+)?",
     r"/api/events/\d+",
     _AGENT + r"/(status|state|policy|briefs|transcript|workspaces|skills|runs/[^/]+)",
