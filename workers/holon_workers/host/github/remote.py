@@ -25,6 +25,7 @@ from holon_workers.host.once import locked
 
 _INHERITED = ("PATH", "GIT_EXEC_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _INHERITED_ENDINGS = ("_PROXY", "GIT_SSL_CAINFO", "GIT_SSL_CAPATH")
+_FETCH = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules", "--prune")
 _CONFIG = (
     "protocol.allow=never",
     "protocol.https.allow=always",
@@ -77,7 +78,7 @@ class Mirror:
         # A lone ref is never pruned, so under its own name `a` would stand in the way of `a/b`.
         kept = {r: r if r.endswith("*") else f"refs/lone/{derive_id('ref', r)}" for r in wanted}
         specs = (f"+{there}:{here}" for there, here in kept.items())
-        await self.run("fetch", "--quiet", "--no-tags", "--prune", self.url, *specs)
+        await self.run(*_FETCH, self.url, *specs)
         names = {here: there for there, here in kept.items()}
         folders = (here.removesuffix("*") for here in names)
         listed = await self.run("for-each-ref", "--format=%(refname) %(objectname)", *folders)
