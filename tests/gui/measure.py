@@ -4,8 +4,8 @@ pytest -s tests/gui/measure.py
 """
 
 import statistics
-import time
 
+import psutil
 import pytest
 
 from holon_bus import layout
@@ -20,18 +20,17 @@ PAINTED = """() => new Promise((done) => {
 ACTIVITIES = ("needs_you", "running", "queued", "waiting", *["done"] * 16)
 
 
-async def times(page, http, path):
-    """In milliseconds: the first opening, the median of nine more, and the server's part."""
-    opened, served = [], []
+async def times(holon, page, http, path):
+    """In milliseconds: the first opening, the median of nine more, and the gateway's CPU."""
+    opened, gateway = [], psutil.Process(holon.pid("gateway"))
     for _ in range(10):
         await page.goto(str(http.base_url.join(path)), wait_until="commit")
         opened.append(await page.evaluate(PAINTED))
     await page.goto("about:blank")
-    for _ in range(9):
-        began = time.perf_counter()
+    before = sum(gateway.cpu_times()[:2])
+    for _ in range(50):
         assert (await http.get(path)).status_code == 200
-        served.append(1000 * (time.perf_counter() - began))
-    return opened[0], statistics.median(opened[1:]), statistics.median(served)
+    return opened[0], statistics.median(opened[1:]), (sum(gateway.cpu_times()[:2]) - before) * 20
 
 
 async def lengthen(client, agent, commits):
@@ -66,15 +65,15 @@ async def test_large_pages_open_within_twice_the_time(holon, client, browser, ht
             item = model.but(id=f"work_{number:016x}", activity=ACTIVITIES[number % 20])
             await client.bus.work_items.put(f"main.{item.id}", item.but(updated_at=now()))
         await http.get("/work?state=done")  # A running gateway has read them as they came.
-        return await times(page, http, "/work")
+        return await times(holon, page, http, "/work")
 
     pairs = {
-        "agent": [await times(page, http, f"/agents/{name}") for name in ("small", "large")],
+        "agent": [await times(holon, page, http, f"/agents/{name}") for name in ("small", "large")],
         "board": [await board_of(50), await board_of(5000)],
     }
     for name, pair in pairs.items():
         for size, figures in zip(("small", "large"), pair, strict=True):
             print(
-                "\n{} {}: first {:.0f}, then {:.0f}, server {:.0f} ms".format(size, name, *figures)
+                "\n{} {}: first {:.0f}, then {:.0f}, gateway {:.1f} ms".format(size, name, *figures)
             )
     assert all(large[1] < 2 * small[1] for small, large in pairs.values())

@@ -6,8 +6,10 @@ from pathlib import Path
 from playwright.async_api import expect
 
 from holon_bus.config_files import load_settings
+from support import watch
 from support.browser import fill_in
 from support.library import skill
+from support.scripted_model import call
 from support.site import Site
 
 MCP_SERVER = Path(__file__).parent.parent / "mcp_servers" / "plain_server.py"
@@ -112,3 +114,38 @@ async def test_settings_are_taken_whole_and_keys_never_come_back(shared, http):
     await post("credentials/remove", name="gui")
     await post("settings", values=dict.fromkeys(hosts))
     assert load_settings(shared.home) == before
+
+
+async def test_a_budget_is_raised_and_a_call_denied_in_place(shared, client, agent, browser):
+    def script(request):
+        if "Not on a Friday" in request.text:
+            return call("CompleteWorkItem", report="Not pushed.")
+        return call("ExecCommand", cmd="git push") if request.calls else call("ListTasks")
+
+    shared.model.script = script
+    rule = {"tool": "ExecCommand", "action": "ask"}
+    await client.agents.set_policy(agent, {"rules": [rule], "budget": {"tokens_per_work_item": 9}})
+    page = await browser.signed_in(shared, f"/work/{await watch.open_item(client, agent, 'Push')}")
+    await page.get_by_label("Amount").fill("1M")
+    await page.keyboard.press("Enter")
+    await page.get_by_label("Reason").fill("Not on a Friday")
+    await page.get_by_role("button", name="Deny").click()
+    await expect(page.locator("#report")).to_contain_text("Not pushed.")
+    await expect(page.locator("#timeline")).to_contain_text("Denied by operator: git push")
+
+
+async def test_an_odd_address_gets_a_page_that_says_so(shared, client, agent, http):
+    await client.agents.control(agent, "stop")
+    item = await watch.open_item(client, agent, "Left behind")
+    await client.agents.control(agent, "delete")
+    expected = {
+        200: [f"/agents/{agent}", f"/agents/{agent}?before=1", "/agents", "/work?page=999&q=%ff"],
+        404: ["/nowhere", "/agents/nobody", f"/work/{item}x", "/tasks/%00", "/events/99999999"],
+        403: ["/files?path=../../token", "/files?root=home&path=/etc/passwd"],
+        422: ["/work?state=x", "/usage?days=0", "/agents/main?start=-1", "/agents/a.b"],
+    }
+    expected[404] += ["/files?root=/etc", "/search/entry?ref=journal:9:9", "/library/templates/x"]
+    for status, paths in expected.items():
+        for path in paths:
+            reply = await http.get(path)
+            assert (reply.status_code, 'id="nav"' in reply.text) == (status, True), path

@@ -53,7 +53,7 @@ def script(request):
         ]
     if "An event" not in request.text:
         return call("WaitFor", wake="external", resource="x:<b>\"'", reason=BAD)
-    if "Finish" in request.last:
+    if "Finish" in request.text:
         return call("CompleteWorkItem", report=BAD)
     return call("WaitFor", wake="operator_input", reason=BAD)
 

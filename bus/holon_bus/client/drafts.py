@@ -15,7 +15,7 @@ from holon_bus.bus import Bus, Live
 class Drafts:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
-        self._so_far = TTLCache[str, Live](1000, ttl=600)
+        self._so_far: TTLCache[str, Live] = TTLCache(1000, ttl=600)
 
     def of(self, agent_id: str) -> Live | None:
         """All of its text so far. A draft ends when its reply is committed."""

@@ -4,6 +4,7 @@ from holon import browsing
 from holon.agents import MAIN
 from holon.browsing import Answer, Changes, HostFacts, Opened, RawOutput, Request
 from holon.records import HolonError
+from holon.rules.workspaces import managed
 from holon.views import WorkView
 from holon.work import Task
 from holon.worktrees import Managed
@@ -45,9 +46,7 @@ class Files:
             written=record.changed_files if record else (),
         )
         root = item.workspace or state.root(item.id)
-        if worktree and root not in (
-            w.path for w in (state.agent.workspaces if state.agent else ())
-        ):
+        if worktree and root not in managed(state):
             root = worktree.repository
         changes = (await self._ask_for(item.agent_id, root, wish)).changes
         assert changes is not None
