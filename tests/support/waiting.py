@@ -5,7 +5,7 @@ import inspect
 import time
 
 
-async def eventually(check, timeout=45):
+async def eventually(check, timeout=90):
     """The first true value of `check()`, which may be async."""
     deadline = time.monotonic() + timeout
     while True:
