@@ -87,6 +87,9 @@ class Workbench(App[None], inherit_bindings=False):
         self._greeting = greeting
         self._aim: Target | None = None
         self._aim_is_chosen = False
+        self._written_for: Target | None = None
+        self.escape_rests_until = 0.0
+        """An Esc meant for a dialog that has just closed by itself must not abort a turn."""
         self._unsent: tuple[Target, str, str] | None = None
         self._drafting_for = self.session.agent_id
         self._turn_began = self._interrupted_at = 0.0
@@ -129,6 +132,7 @@ class Workbench(App[None], inherit_bindings=False):
 
     def aim_at(self, target: Target) -> None:
         self._aim, self._aim_is_chosen = target, True
+        self._written_for = target if self.composer.text else None
         self._dirty.set()
 
     def go_to(self, agent_id: str, ask: Ask | None = None) -> None:
@@ -218,6 +222,8 @@ class Workbench(App[None], inherit_bindings=False):
         self._dirty.set()
 
     def action_escape(self) -> None:
+        if time.monotonic() < self.escape_rests_until:
+            return
         if self.conversation.has_focus:
             self.action_walk()
         elif self.session.agent and self.session.agent.status == "running":
@@ -246,6 +252,8 @@ class Workbench(App[None], inherit_bindings=False):
         # Once there is a draft, a question that comes in must not change where it goes.
         if not self._aim_is_chosen and self.session.story:
             self._aim = self.target if self.composer.text else None
+        if self.session.story:
+            self._written_for = (self._written_for or self.target) if self.composer.text else None
         self._offer(paths=False)
 
     def on_composer_wants_paths(self) -> None:
@@ -259,10 +267,11 @@ class Workbench(App[None], inherit_bindings=False):
                 check_text(text)
                 if not self.session.is_connected:
                     raise HolonError("unavailable", "Not sent, as there is no connection.")
+                self._check_address()
         except HolonError as error:
             self.tell(str(error), failed=True)
             return
-        target, self._notice = self.target, None
+        target, self._notice, self._written_for = self.target, None, None
         self.session.notebook.note_sent(text.rstrip())
         self.composer.put(self.composer.text.removeprefix(text))
         self.attempt(command[0].run(self, command[1]) if command else self._send(target, text))
@@ -284,6 +293,14 @@ class Workbench(App[None], inherit_bindings=False):
 
     def on_resize(self, _: events.Resize) -> None:
         self._dirty.set()
+
+    def _check_address(self) -> None:
+        """A yes that was written for one question must not answer the next unnoticed."""
+        meant, target = self._written_for, self.target
+        if meant and meant != target and (target.ask_id or target.thread != meant.thread):
+            self._written_for = target
+            hint = "Press enter again to send it where the title says, or ctrl+t."
+            raise HolonError("conflict", "Not sent, as its address changed while you wrote.", hint)
 
     async def _send(self, target: Target, text: str) -> None:
         # If it is not known whether a message arrived, sending it again must not double it.
@@ -326,6 +343,7 @@ class Workbench(App[None], inherit_bindings=False):
         if agent_id != self._drafting_for:
             drafts[self._drafting_for], self._drafting_for = self.composer.text, agent_id
             self._aim, self._aim_is_chosen, self._turn_began = None, False, 0.0
+            self._written_for = None
             self.composer.put(drafts.get(agent_id, ""))
 
     def _save(self) -> None:

@@ -198,6 +198,7 @@ class Picker(Dialog):
         rows.sort(key=lambda row: not all(word in row.key.lower() for word in wanted))
         before, self._rows = list(self._rows), {row.key: row for row in rows}
         if before and not rows and self._closes:
+            self.workbench.escape_rests_until = time.monotonic() + 2 * SETTLE_SECONDS
             self.action_close()
         room = self.app.size.height // 3 - 2 if self._detail else self.app.size.height - 8
         self._list.styles.height = max(min(len(rows), room), 1)
@@ -206,7 +207,7 @@ class Picker(Dialog):
         if rows and (gone := self._list.cursor) not in self._rows:
             place = before.index(gone) if gone in before else 0
             self._list.point_at(rows[min(place, len(rows) - 1)].key)
-            if self._filter is None and self._detailed:
+            if self._filter is None and self._detailed is not None:
                 self._settled_at = time.monotonic() + SETTLE_SECONDS
         self._describe()
 
@@ -246,7 +247,9 @@ class Picker(Dialog):
 
     def _act(self, key: str) -> None:
         action = self.chosen.actions.get(key) if self.chosen else None
-        if action and self.is_active and time.monotonic() >= self._settled_at:
+        if (now := time.monotonic()) < self._settled_at:
+            self._settled_at = now + SETTLE_SECONDS  # So a key that is held down acts only once.
+        elif action and self.is_active:
             if action.closes:
                 self.action_close()
             self.workbench.attempt(action.run())

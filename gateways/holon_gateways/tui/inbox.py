@@ -1,22 +1,24 @@
 """The inbox of all agents, in which one key answers, approves or denies."""
 
+import json
 import uuid
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 
 from holon.work import Ask
 from holon_gateways.cli.output import relative
 from holon_gateways.tui import requests
 from holon_gateways.tui.dialogs import Action, Picker, Question, Row
-from holon_gateways.tui.drawing import EDITS, Sides, diff, edit_of, fields, line, markdown, plain
+from holon_gateways.tui.drawing import EDITS, Hang, Sides, diff, edit_of, line, markdown, plain
 from holon_gateways.tui.panels import ask_gist
 from holon_gateways.tui.story import read_arguments
 
 if TYPE_CHECKING:
     from holon_gateways.tui.app import Workbench
 
+LABEL_CHARS = 20
 _KINDS = {"approval": ("‖ ", "yellow"), "question": ("? ", "yellow"), "attention": ("! ", "red")}
 
 
@@ -74,14 +76,24 @@ def _detail(ask: Ask) -> Iterator[RenderableType]:
         return
     # From the call itself and never as Markdown, so that what is approved is what was seen.
     call = ask.approval.call
-    arguments = read_arguments(call.arguments)
-    yield from (plain(ask.text.partition("\n\n")[0]), "", line((call.name, "bold")))
+    arguments = {k: _spelt_out(v) for k, v in read_arguments(call.arguments).items()}
+    yield from (plain(ask.text.partition("\n\n```")[0]), "", line((call.name, "bold")))
     edit = edit_of(call.name, arguments)
-    shown = {k: v for k, v in arguments.items() if not (edit and k in EDITS)}
-    yield fields({name: _spelt_out(str(value)) for name, value in shown.items()})
-    yield diff(map(_spelt_out, edit))
+    for name, value in arguments.items():
+        if not (edit and name in EDITS):
+            yield _labelled(_spelt_out(name), value or '""')
+    yield diff(edit)
+    yield from ("", _labelled("A allows", _spelt_out("\n".join(ask.approval.subjects))))
 
 
-def _spelt_out(text: str) -> str:
-    """Elsewhere colour codes are dropped, but here nothing may be."""
-    return text.replace("\x1b", "\\x1b").replace("\r", "\\r")
+def _labelled(name: str, value: str) -> RenderableType:
+    """A long name gets a line of its own, or it could push its value off the screen."""
+    if len(name) <= LABEL_CHARS:
+        return Hang((f"{name}  ", "dim"), plain(value))
+    return Group(plain(name, "dim"), Hang("  ", plain(value)))
+
+
+def _spelt_out(value: object) -> str:
+    """Elsewhere colour codes are dropped and odd line breaks obeyed, but here none may be."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

@@ -16,7 +16,7 @@ from holon_bus.client.history import JournalEvent
 from holon_bus.client.usage import By
 from holon_gateways.cli.output import relative
 from holon_gateways.tui import panels, requests
-from holon_gateways.tui.dialogs import Action, Pager, Picker, Row
+from holon_gateways.tui.dialogs import Action, Pager, Picker, Question, Row
 from holon_gateways.tui.drawing import Hang, Sides, count, fields, line, plain
 
 if TYPE_CHECKING:
@@ -86,9 +86,11 @@ async def search(app: "Workbench", query: str) -> None:
         actions = {"enter": Action("read all", partial(read, hit), closes=False)}
         return Row(hit.source_ref, label, actions, lambda: [plain(hit.text)])
 
-    if not query:
-        app.composer.put("/search ")
-        app.tell("Add the words to look for.")
+    async def later(words: str) -> None:
+        app.call_later(app.attempt, search(app, words))  # Once the question has closed.
+
+    if not query.strip():
+        await app.push_screen(Question("Search", "The words to look for", later))
         return
     found = await app.ask(requests.search(query, SHOWN_HITS))
     rows = [row(hit) for hit in found.hits]

@@ -1,0 +1,126 @@
+"""What is approved is what was shown, and a key or a draft goes only where it was meant to."""
+
+import json
+from unittest.mock import Mock
+
+import pytest
+from textual.events import Key
+
+from holon.exchange import Call
+from holon.records import HolonError
+from holon.work import Approval, Ask
+from holon_bus.bus import now
+from holon_gateways.tui import dialogs, inbox
+from holon_gateways.tui.app import Workbench
+from holon_gateways.tui.sheet import Block
+from holon_gateways.tui.story import Story
+from support.waiting import eventually
+
+
+def ask(id, tool=None, item=None, **arguments):
+    call = tool and Call(id="c", name=tool, arguments=json.dumps(arguments))
+    return Ask(
+        id=id,
+        agent_id="main",
+        work_item_id=item,
+        kind="approval" if tool else "question",
+        topic=id,
+        text="May I?",
+        approval=call and Approval(call=call, root=None, subjects=("the subject",)),
+        created_at=now(),
+    )
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "wanted"),
+    [
+        ("WriteFile", {"content": "echo a\f# ; rm b\r\n"}, r"+echo a\x0c# ; rm b\r"),
+        ("EditFile", {"old": "a", "new": "a\u2028b"}, r"+a\u2028b"),
+        ("WriteFile", {"path": "a", "content": ""}, 'content  ""'),
+        ("ExecCommand", {"cmd": "a\u200b\U000e0041"}, r"cmd  a\u200b\U000e0041"),
+        ("mcp__a__b", {"n" * 500: 1, "to": "everyone"}, "to  everyone"),
+        ("ExecCommand", {"cmd": "a"}, "A allows  the subject"),
+    ],
+)
+def test_an_approval_hides_nothing(tool, arguments, wanted):
+    rows = Block(*inbox._detail(ask("a", tool, **arguments))).lines(76)
+    assert wanted in [row.text.rstrip() for row in rows]
+
+
+@pytest.fixture
+def app(tmp_path, monkeypatch):
+    """With no Holon behind it. It keeps the path of each request in `paths`."""
+    app = Workbench(Mock(), "nowhere", tmp_path / "tui" / "notebook.json")
+    app.paths = []
+
+    async def run():
+        app.session._link, app.session.story = Mock(), Story()
+
+    async def take(request, key=None):
+        app.paths.append(request.path)
+        if request.method == "GET":
+            return Mock(hits=[], behind=[], skipped=[])
+        if request.path.endswith("/approve"):
+            return None
+        raise HolonError("unavailable", "Nobody is there.")
+
+    monkeypatch.setattr(app.session, "run", run)
+    monkeypatch.setattr(app.session, "ask", take)
+    return app
+
+
+async def press(pilot, *keys):
+    for key in keys:
+        pilot.app.post_message(Key(key, key if len(key) == 1 else None))
+        await pilot.pause(0.01)
+
+
+async def test_keys_in_the_inbox_act_only_on_what_was_seen(app, monkeypatch):
+    clock = Mock(monotonic=Mock(return_value=0.0))
+    monkeypatch.setattr(dialogs, "time", clock)
+    monkeypatch.setattr("holon_gateways.tui.app.time", clock)
+    async with app.run_test() as pilot:
+        await press(pilot, "ctrl+o")
+        await eventually(lambda: getattr(app.screen, "_detailed", None) == ())
+        app.session.asks["a"] = ask("a", "ExecCommand", cmd="rm x")
+        app.screen.redraw()
+        for clock.monotonic.return_value in (0.0, 0.4, 0.8):
+            await press(pilot, "y")
+        assert app.paths == []
+        clock.monotonic.return_value = 2.0
+        await press(pilot, "y")
+        await eventually(lambda: app.paths == ["/api/inbox/a/approve"])
+
+        app.session.asks.clear()
+        await eventually(lambda: len(app.screen_stack) == 1)
+        with monkeypatch.context() as running:
+            running.setitem(app.session.agents, "main", Mock(status="running"))
+            running.setattr(app, "attempt", attempt := Mock(side_effect=lambda work: work.close()))
+            app.action_escape()
+            assert not attempt.called
+            clock.monotonic.return_value = 4.0
+            app.action_escape()
+            assert attempt.called
+
+
+async def test_a_draft_does_not_answer_the_next_question_unnoticed(app):
+    async with app.run_test() as pilot:
+        await eventually(lambda: app.session.story)
+        app.session.asks = {"a": ask("a")}
+        await press(pilot, "y", "e")
+        app.session.asks = {"b": ask("b")}
+        await press(pilot, "s", "enter")
+        await eventually(app.notices)
+        assert (app.paths, app.composer.text) == ([], "yes")
+        await press(pilot, "enter")
+        await eventually(lambda: app.paths == ["/api/inbox/b/answer"])
+
+
+async def test_a_search_from_the_palette_keeps_the_draft(app):
+    async with app.run_test() as pilot:
+        await press(pilot, "h", "i")
+        app.action_command("search")
+        await eventually(lambda: isinstance(app.focused, dialogs.Field))
+        await press(pilot, "x", "enter")
+        await eventually(lambda: isinstance(app.screen, dialogs.Picker))
+        assert (len(app.screen_stack), app.composer.text) == (2, "hi")
