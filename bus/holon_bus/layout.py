@@ -70,6 +70,7 @@ BUCKETS: dict[str, float | None] = {
     "tokens": None,
     "settings": None,
     "receipts": 7 * DAY,
+    "signins": 7 * DAY,
 }
 """With how many seconds an entry is kept."""
 

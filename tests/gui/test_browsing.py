@@ -91,3 +91,14 @@ async def test_git_runs_no_program_that_the_repository_names(work):
     assert not (work.root / "ran").exists()
     work.sh(f"git config core.worktree {work.root.parent}")
     assert "private" not in str(await work.added())
+
+
+async def test_a_root_that_has_become_a_link_is_not_followed(work):
+    work.root.rmdir()
+    work.root.symlink_to(work.root.parent)
+    assert (await work.ask(OpenPath(path="outside.txt"))).refusal
+
+
+async def test_a_changed_file_cannot_pass_for_another(work):
+    work.sh("git init -q; git commit -qm One --allow-empty; mkdir 'x b'; echo a >'x b/README'", 2)
+    assert await work.added() == {"x b/README": ["a"]}

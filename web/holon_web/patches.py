@@ -23,17 +23,24 @@ def files_in(patch: str) -> list[File]:
     old = new = 0
     for line in patch.split("\n"):
         if line.startswith("diff --git "):
-            files.append(File(re.split(r' "?b/', line)[-1].removesuffix('"')))
+            files.append(File(_name(line.removeprefix("diff --git "))))
         elif not files:
             continue
         elif hunk := _HUNK.match(line):
             old, new = int(hunk[1]), int(hunk[2])
             files[-1].lines.append(("hunk", None, None, line))
         elif not files[-1].lines:
-            if line.startswith(_NOTES):
+            if line.startswith(("rename to ", "copy to ")):
+                files[-1].name = line.partition(" to ")[2].strip('"')
+            elif line.startswith(_NOTES):
                 files[-1].notes.append(re.sub(r" (file|mode).*", "", line).lower())
         elif kind := {"+": "added", "-": "removed", " ": "same"}.get(line[:1]):
             before, after = None if kind == "added" else old, None if kind == "removed" else new
             files[-1].lines.append((kind, before, after, line[1:].removesuffix("\r")))
             old, new = old + (before is not None), new + (after is not None)
     return files
+
+
+def _name(both: str) -> str:
+    """A name may itself hold " b/". Unless it is renamed, the header is two equal halves."""
+    return both[len(both) // 2 + 1 :].strip('"').removeprefix("b/")

@@ -45,7 +45,7 @@ TEMPLATES.filters |= {
 TEMPLATES.filters |= {
     show.__name__: show
     for show in (
-        *(markup.arguments, markup.pretty, markup.visible, clip, headline),
+        *(markup.arguments, markup.pretty, markup.visible, markup.exact, clip, headline),
         *(words.span, words.relative, words.dollars, words.cost, words.tokens),
         *(words.gist, words.short, words.label, words.plural),
     )

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar, get_args
 from holon.views import Activity, WorkView
 from holon.work import Ask, Task
 from holon_bus.client.sender import Sender
+from holon_bus.client.tokens import GENERATED
 
 T = TypeVar("T")
 
@@ -70,4 +71,6 @@ def _changed(item: WorkView) -> Any:
 
 def _mentions(item: WorkView, words: list[str]) -> bool:
     text = " ".join((item.objective, item.id, *item.follows)).casefold()
+    # Or a viewer could guess a secret in an objective, a digit at a time.
+    text = GENERATED.sub(b"", text.encode(errors="replace")).decode()
     return all(word in text for word in words)

@@ -26,8 +26,7 @@ class SignIn(Record):
 
 class SignIns:
     def __init__(self, bus: Bus, tokens: Tokens, own_token: str) -> None:
-        # That bucket forgets an entry a week after its last write, which is what these need too.
-        self._bucket = Bucket(bus.connection, bus.codec, "receipts", SignIn)
+        self._bucket = Bucket(bus.connection, bus.codec, "signins", SignIn)
         self._tokens, self._own = tokens, own_token
 
     async def grant(self, prefix: str, name: str, role: Role) -> str:

@@ -66,14 +66,14 @@ def run(
     if not api.url:
         if not os.path.isdir(str(workspace)):
             raise CommandError("invalid", f"{workspace} is not a directory.")
-        _prepare(api, agent, model)
+        prepare(api, agent, model)
     options = {"model": model, "workspace": workspace, "max_turns": max_turns}
-    with _interrupts() as interrupted:
+    with interrupts() as interrupted:
         job = Job(api, agent)
         if create_agent or agent is None:
             job.create_agent(template)
         result = job.carry_out(text, options, interrupted)
-    _report(api, job, result, as_json)
+    report(api, job, result, as_json)
     if interrupted.is_set() and result["final_status"] != "completed":
         raise typer.Exit(INTERRUPTED)
     raise typer.Exit(0 if result["final_status"] in ("completed", "waiting") else 1)
@@ -176,7 +176,7 @@ class Job:
                 self._api.post(control_path(self._agent_id, "delete"))
 
 
-def _prepare(api: Api, agent_id: str | None, model: str | None) -> None:
+def prepare(api: Api, agent_id: str | None, model: str | None) -> None:
     """Have a daemon and a model. A named agent may have its own, which only a daemon knows."""
     home = Home.from_env()
     if local_endpoint(home) is None:
@@ -191,7 +191,7 @@ def _prepare(api: Api, agent_id: str | None, model: str | None) -> None:
 
 
 @contextlib.contextmanager
-def _interrupts() -> Iterator[threading.Event]:
+def interrupts() -> Iterator[threading.Event]:
     """Ctrl-C only sets the event, so that it cannot cut a request in half. A second one can."""
     interrupted = threading.Event()
 
@@ -206,7 +206,7 @@ def _interrupts() -> Iterator[threading.Event]:
         signal.signal(signal.SIGINT, before)
 
 
-def _report(api: Api, job: Job, result: Json, as_json: bool) -> None:
+def report(api: Api, job: Job, result: Json, as_json: bool) -> None:
     text, failed = result["final_text"], result["final_status"] not in ("completed", "waiting")
     parts = [] if sys.stdout.isatty() and job.progress.ended_with(text) else [text]
     if command := result["continue_with"]:

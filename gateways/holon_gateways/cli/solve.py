@@ -11,7 +11,7 @@ import typer
 from holon_gateways.cli.api import Api, Json, agent_path, connected, control_path
 from holon_gateways.cli.flags import AsJson, agent_ids
 from holon_gateways.cli.output import note
-from holon_gateways.cli.run import INTERRUPTED, Job, _interrupts, _prepare, _report
+from holon_gateways.cli.run import INTERRUPTED, Job, interrupts, prepare, report
 
 SOLVER = "solver"
 TEMPLATE = "holon-github-solve"
@@ -50,15 +50,15 @@ def solve(
     agent_id = SOLVER if agent is None else agent
     workspace = api.path_on_host(workspace)
     if not api.url:
-        _prepare(api, agent_id, None)
+        prepare(api, agent_id, None)
     wishes = {"repo": _origin(api, workspace) if repo is None else repo, "base": base}
-    with _interrupts() as interrupted:
+    with interrupts() as interrupted:
         job = _Solving(api, agent_id)
         if agent is None:
             job.create_agent(TEMPLATE)
         wishes |= {"issue": issue, "workspace": workspace}
         result = job.solve(wishes | {"follow": follow}, interrupted)
-    _report(api, job, result, as_json)
+    report(api, job, result, as_json)
     if interrupted.is_set() and result["final_status"] != "completed":
         raise typer.Exit(INTERRUPTED)
     raise typer.Exit(0 if result["final_status"] in ("completed", "waiting") else 1)

@@ -25,6 +25,12 @@ VIEWABLE = (
 )
 """All that a viewer may GET. A route belongs here only if it changes nothing and has no secret."""
 
+_CUT_SHORT = re.compile(
+    rb"[0-9a-f]{17,47}(?=\xe2\x80\xa6|\\u2026|(?:\n|\\n)\[\d+ bytes left out)"
+    rb"|(?:(?<=\]\n)|(?<=\]\\n))[0-9a-f]{17,47}"
+)
+"""What `headline` or `clip` may leave of a generated secret."""
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -54,6 +60,7 @@ class Callers:
 
     def masked(self, body: bytes) -> bytes:
         """For viewers, since a prompt or a command may quote a callback URL. The length stays."""
-        body = GENERATED.sub(lambda found: b"*" * len(found[0]), body)
+        for secret in (GENERATED, _CUT_SHORT):
+            body = secret.sub(lambda found: b"*" * len(found[0]), body)
         # A short token that an operator chose may also be a word of the JSON around it.
         return body.replace(self._own, b"*" * len(self._own)) if len(self._own) >= 16 else body

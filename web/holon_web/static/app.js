@@ -1,6 +1,6 @@
 // Starts the page, and answers clicks, keys and forms.
 
-import { reset, send, toast } from "./forms.js";
+import { noteAddress, reset, send, toast } from "./forms.js";
 import { go, hasMoved, refresh, stayCurrent, update } from "./page.js";
 import { signedIn, signIn, signOut } from "./session.js";
 
@@ -82,6 +82,8 @@ on("input", "form[action] :is(select, input):not([data-on-enter])", (field) => {
   const pause = field.matches("select, [type=radio], [type=checkbox]") ? 0 : 300;
   typing = setTimeout(() => field.isConnected && field.form.requestSubmit(), pause);
 });
+
+on("input", ".composer :is(textarea, select)", noteAddress);
 
 on("input", "[data-draft]", (field) => {
   if (field.value) sessionStorage.setItem(field.id, field.value.slice(0, 500_000));

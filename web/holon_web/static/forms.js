@@ -81,12 +81,27 @@ const isRechosen = (field) => field.matches("select") && !field.selectedOptions[
 const dig = (value, path) => path.split(".").reduce((inner, name) => inner?.[name], value);
 const attempts = new WeakMap();
 
+// Where a draft was going when it was begun, or last redirected by hand.
+const addresses = new WeakMap();
+const addressOf = (form) => form.querySelector("[data-sticky]")?.selectedOptions[0]?.text;
+
+export function noteAddress(field) {
+  const { form } = field;
+  if (!form.querySelector("[data-draft]").value) addresses.delete(form);
+  else if (field.matches("select") || !addresses.has(form)) addresses.set(form, addressOf(form));
+}
+
 // Resolves to what was to follow, or to null after a failure.
 export async function send(form, button) {
   const option = form.querySelector("option[data-post]:checked");
   const told = { ...form.dataset, ...option?.dataset, ...button?.dataset };
   if (form.ariaBusy || (told.confirm && !confirm(told.confirm))) return null;
   const status = form.querySelector(".problem");
+  if (addresses.has(form) && addresses.get(form) !== addressOf(form)) {
+    addresses.set(form, addressOf(form));
+    status.textContent = `Where this goes has changed: "${addressOf(form)}". Send again if that is right.`;
+    return null;
+  }
   form.ariaBusy = "true";
   if (status) status.textContent = "";
   const draft = form.querySelector("[data-draft]");
@@ -97,7 +112,10 @@ export async function send(form, button) {
     // What was typed while it was on its way is the start of the next one.
     const since = draft?.value.startsWith(sent) ? draft.value.slice(sent.length) : draft?.value;
     if (!("stay" in told)) reset(form);
-    if (since) draft.value = since;
+    if (since) {
+      draft.value = since;
+      draft.dispatchEvent(new Event("input", { bubbles: true }));
+    }
     if (!showReply(form, reply)) form.closest("dialog")?.close();
     const fill = (text, how) => text?.replace(/\{([\w.]+)\}/g, (_, path) => how(dig(reply, path)));
     if (told.done) toast(fill(told.done, String));

@@ -1,7 +1,7 @@
 // Makes the page equal to a fresh rendering while touching as little as it can, so that drafts,
 // focus, selections and what is unfolded stay. Elements are matched by id, and else in order.
 
-const OURS = new Set(["open", "aria-busy"]);
+const OURS = new Set(["open", "aria-busy", "data-moved"]);
 
 // A form's own `id` is hidden by a field of that name.
 const idOf = (node) => node?.getAttribute?.("id");
@@ -101,10 +101,22 @@ export function keepingPlace(change) {
     .slice(0, 5)
     .map((element) => [element, top(element)]);
   const anchored = page.scrollTop > 0 || feeds().includes(page);
+  const asks = new Map([...document.querySelectorAll(".ask")].map((card) => [card, top(card)]));
   change();
   const [mark, was] = marks.find(([element]) => element.isConnected) ?? [];
   if (mark && anchored) page.scrollTop += top(mark) - was;
   for (const box of following) box.scrollTop = box.scrollHeight;
+  for (const card of document.querySelectorAll(".ask")) {
+    if (!(Math.abs(asks.get(card) - top(card)) < 4)) rest(card);
+  }
+}
+
+// A click that was meant for one ask must not decide another that has just slid under the pointer.
+const rests = new WeakMap();
+function rest(card) {
+  clearTimeout(rests.get(card));
+  card.toggleAttribute("data-moved", true);
+  rests.set(card, setTimeout(() => card.removeAttribute("data-moved"), 700));
 }
 
 export const feeds = () =>

@@ -18,6 +18,8 @@ _KINDS = {stat.S_IFDIR: "folder", stat.S_IFREG: "file", stat.S_IFLNK: "link"}
 def inside(place: Place, name: str) -> tuple[Path, Path]:
     """The root, and the real path. `direct` then refuses a link that is put in its way later."""
     root = place.directory(".")
+    if place.root is not None and root != Path(place.root):
+        raise HolonError("forbidden", f"{place.root} has become a link to another place.")
     path = place.resolve(os.path.join(".", name))  # So that `~` is a name like any other.
     if not path.is_relative_to(root):
         raise HolonError("forbidden", "That leads out of the workspace.")
