@@ -24,6 +24,7 @@ def writes_a_file(request):
     return say("Made it.") if request.calls else call("ExecCommand", cmd="echo hi > hello.txt")
 
 
+@pytest.mark.long
 def test_it_starts_the_daemon_and_keeps_the_callers_model_to_itself(unstarted, spawn):
     unstarted.model.script = writes_a_file
     done = unstarted.cli("run", "Make the file", env={"HOLON_MODEL": "scripted/mine"})
@@ -41,6 +42,7 @@ def test_it_starts_the_daemon_and_keeps_the_callers_model_to_itself(unstarted, s
     assert (again.stdout, again.stderr) == ("I am model.\n", "")
 
 
+@pytest.mark.long
 def test_with_no_model_it_gives_the_steps_or_asks_on_a_terminal(unstarted, terminal):
     for key in ("model.default", "providers.scripted"):
         unset_setting(unstarted.home, key)

@@ -46,6 +46,7 @@ async def echo_of(client, github, number, type):
     return await eventually(routed)
 
 
+@pytest.mark.long
 async def test_a_host_that_dies_just_after_posting_a_review_leaves_one(
     hooked, client, agent, github
 ):

@@ -5,6 +5,7 @@ from support.github_story import Story
 
 
 @pytest.mark.parametrize("way", ["webhooks", "polling"])
+@pytest.mark.long
 async def test_a_standing_reviewer_takes_two_pull_requests_to_their_merges(
     holon, client, tmp_path, way
 ):

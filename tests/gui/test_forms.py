@@ -80,6 +80,8 @@ async def test_settings_and_the_library(shared, client, agent, browser, tmp_path
     await expect(page.locator("#settings .badge.ok")).to_have_text(["Up"] * 5)
     await page.keyboard.press("g")
     await page.keyboard.press("u")
+    # The page opens on tokens if other tests have made only unpriced calls.
+    await page.get_by_role("link", name="Cost", exact=True).click()
     await expect(page.locator("#budgets li", has_text=agent)).to_contain_text("$7.00")
 
     skill(tmp_path, "tidy")

@@ -30,6 +30,7 @@ async def test_a_broken_config_keeps_the_last_good_settings(api, shared):
 
 
 @pytest.mark.usefixtures("stopped")
+@pytest.mark.long
 async def test_a_stream_and_a_keyed_request_outlive_the_gateway(holon, api):
     async def is_back():
         try:

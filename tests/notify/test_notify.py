@@ -240,6 +240,7 @@ async def test_urls_are_judged_without_being_sent_to_or_repeated():
         assert raised.value.code == "invalid" and "s3cret" not in str(raised.value)
 
 
+@pytest.mark.long
 async def test_from_the_command_line_and_across_a_kill(holon, client, site):
     def script(request):
         if "Objective: Break" in request.text:

@@ -206,6 +206,7 @@ async def test_settings_that_cannot_work_are_named(tmp_path, given):
             assert words in await refusal(bus.url)
 
 
+@pytest.mark.long
 async def test_every_role_of_a_daemon_logs_in(tmp_path, unstarted, given, tls):
     server, client = tls
     with OutsideBus(tmp_path / "bus", tls=server | {"verify": True}, authorization=USERS) as bus:

@@ -3,6 +3,7 @@ import base64
 import io
 import re
 
+import pytest
 from PIL import Image
 
 from holon_bus.config_files import set_setting
@@ -13,6 +14,7 @@ from support.waiting import eventually
 ASK = '[[rules]]\ntool = "ExecCommand"\nmatch = "deploy*"\naction = "ask"\n'
 
 
+@pytest.mark.long
 async def test_an_approval_asked_before_a_kill_and_given_after_it_runs_once(holon, client):
     def model(request):
         assert 'match = "deploy*"' in request.system
@@ -103,6 +105,7 @@ async def test_children_spend_from_the_item_that_made_them(shared, client, agent
     await client.work.close(item, "cancelled")
 
 
+@pytest.mark.long
 async def test_pause_holds_every_agent_and_resume_lets_them_go_on(holon, client):
     holon.model.script = lambda request: (
         say("Done.") if len(holon.model.requests) > 1 else request.wait_for_hangup() and say("Late")

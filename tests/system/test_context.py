@@ -48,6 +48,7 @@ async def _published(client, model="scripted/small"):
     return model in (await client.bus.settings()).models.catalog
 
 
+@pytest.mark.long
 async def test_twenty_items_keep_their_own_facts_through_500_turns(small, client, agent):
     turns = dict.fromkeys(range(20), 0)
 

@@ -4,6 +4,8 @@ import asyncio
 import re
 import subprocess
 
+import pytest
+
 from holon.rules.peers import MAX_HOPS
 from support import watch
 from support.scripted_model import call, say
@@ -38,6 +40,7 @@ async def gone(client, name):
     return all(view.identity.agent_id != name for view in await client.agents.list())
 
 
+@pytest.mark.long
 async def test_one_objective_through_two_repositories_across_a_kill(holon, client):
     repositories = [repository(holon, name) for name in ("api", "site")]
 

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from holon_bus.server.ports import is_free
 from support import provider_wires as wires
 from support.system import System
@@ -26,6 +28,7 @@ def answering(wire):
     return wires.Wire(lambda body: wire(body | {"answered": "content of a"}))
 
 
+@pytest.mark.long
 def test_the_first_steps_lead_to_a_working_agent_with_either_provider(tmp_path):
     with answering(wires.chat) as deepseek, answering(wires.codex) as codex, System(tmp_path) as s:
         (s.user_home / ".codex").mkdir()

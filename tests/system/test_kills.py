@@ -7,6 +7,8 @@ import signal
 import threading
 from datetime import UTC, datetime
 
+import pytest
+
 from holon.inputs import Schedule
 from holon_bus import layout
 from support import watch
@@ -58,6 +60,7 @@ async def test_the_kill_during_a_command_and_during_a_model_call(holon, client):
     assert len(holon.model.requests) == 3
 
 
+@pytest.mark.long
 async def test_a_task_that_ends_and_a_timer_that_falls_due_while_all_is_dead(holon, client):
     def model(request):
         if "fired: ring" in request.last:
@@ -86,6 +89,7 @@ async def test_a_task_that_ends_and_a_timer_that_falls_due_while_all_is_dead(hol
     assert len(holon.model.requests) == 4
 
 
+@pytest.mark.long
 async def test_events_sent_after_a_worker_dies_mid_turn_are_all_handled(holon, client):
     def model(request):
         if len(holon.model.requests) == 2:
@@ -106,6 +110,7 @@ async def test_events_sent_after_a_worker_dies_mid_turn_are_all_handled(holon, c
     assert re.findall(r'"n": (\d+)', holon.model.requests[-1].text) == [str(n) for n in range(30)]
 
 
+@pytest.mark.long
 async def test_a_command_that_kills_its_workers_runs_once_and_all_calls_get_results(holon, client):
     def model(request):
         if request.calls:
@@ -124,6 +129,7 @@ async def test_a_command_that_kills_its_workers_runs_once_and_all_calls_get_resu
     assert (holon.work / "log").read_text() == "one\nline\n"
 
 
+@pytest.mark.long
 async def test_a_message_that_keeps_killing_workers_is_set_aside_and_no_other(holon, client):
     spared = threading.Event()
 
@@ -148,6 +154,7 @@ async def test_a_message_that_keeps_killing_workers_is_set_aside_and_no_other(ho
     assert await client.asks.list() == [ask]
 
 
+@pytest.mark.long
 async def test_a_frozen_holder_is_replaced_and_writes_nothing_when_it_thaws(holon, client):
     frozen, release = holon.pid("agent"), threading.Event()
 
@@ -177,6 +184,7 @@ async def test_a_frozen_holder_is_replaced_and_writes_nothing_when_it_thaws(holo
     assert len(await watch.events(client, "main", "taken_over")) == 1
 
 
+@pytest.mark.long
 async def test_with_two_workers_a_slow_model_call_runs_once_and_can_be_aborted(holon, client):
     hung_up = threading.Event()
     holon.model.script = lambda request: (
@@ -211,6 +219,7 @@ async def test_the_bus_dies_during_a_model_call_and_the_reply_is_not_lost(holon,
     assert len(await client.history.briefs("main")) == 1
 
 
+@pytest.mark.long
 async def test_a_stop_in_good_order_counts_as_no_crash(holon, client):
     holon.model.script = lambda r: (
         say("Done.") if len(holon.model.requests) > 1 else r.wait_for_hangup() and say("")

@@ -138,6 +138,7 @@ async def test_a_linked_event_arrives_whichever_came_first(shared, client, agent
     await watch.only_item(client, agent, "done")
 
 
+@pytest.mark.long
 async def test_ten_thousand_events_that_nobody_follows_cost_no_model_call(shared, client, agent):
     shared.model.script = handler
     item = await watch.open_item(client, agent, f"Handle {agent}")

@@ -61,6 +61,7 @@ async def test_a_refused_key_parks_the_work_with_one_call_and_one_report(holon, 
     await watch.brief(client, "main", "In.")
 
 
+@pytest.mark.long
 async def test_tool_families_apply_without_a_restart(holon, client):
     holon.cli("config", "set", "tools.families", '["commands"]')
     holon.cli("prompt", "Go")
@@ -143,6 +144,7 @@ async def test_a_deleted_agent_leaves_nothing_to_its_namesake(shared, client, ag
     assert "secret" not in shared.model.requests[-1].text.lower()
 
 
+@pytest.mark.long
 async def test_a_job_for_an_absent_host_is_reported_and_runs_when_the_host_comes(holon, client):
     await client.agents.create("far", host="elsewhere")
     await client.agents.control("far", "stop")

@@ -38,6 +38,7 @@ async def test_the_public_url_is_our_host_and_origin(shared, api):
     assert await status("holon.example") == 403
 
 
+@pytest.mark.long
 def test_tls_serves_local_commands_and_those_who_trust_it(unstarted):
     holon, (cert, key) = unstarted, certificate(unstarted.work, "ours")
     holon.env["HOLON_CALLBACK_BASE_URL"] = "https://hooks.example/"
