@@ -124,3 +124,15 @@ async def test_a_search_from_the_palette_keeps_the_draft(app):
         await press(pilot, "x", "enter")
         await eventually(lambda: isinstance(app.screen, dialogs.Picker))
         assert (len(app.screen_stack), app.composer.text) == (2, "hi")
+
+
+async def test_a_frame_that_falls_due_while_it_closes_is_no_fault(workbench, agent, monkeypatch):
+    async with workbench("bus", agent) as user:
+        app, close = user.app, user.app._close_all
+
+        async def close_slowly():
+            await close()
+            app._redraw()
+
+        monkeypatch.setattr(app, "_close_all", close_slowly)
+    assert app.fault is None and not app.screen_stack

@@ -365,6 +365,8 @@ class Workbench(App[None], inherit_bindings=False):
                 await asyncio.wait_for(self._dirty.wait(), 0.15 if self._turn_began else 1)
 
     def _redraw(self) -> None:
+        if not self.is_running:
+            return  # Textual closes the screens before it ends the workers.
         session, now = self.session, time.monotonic()
         self._swap_drafts()
         if session.story and session.story.newest_at:
