@@ -38,13 +38,13 @@ def _texts(preview: Json) -> list[str]:
 
 
 def _sizes(preview: Json) -> str:
-    parts = preview["parts"]
+    parts, model = preview["parts"], preview["model"] or "an unknown model"
     talk = [part for part in parts if part["role"] != "system"]
     rows = [
         (preview["tool_tokens"], f"{len(preview['tools'])} tools"),
         *((part["tokens"], part["name"]) for part in parts if part["role"] == "system"),
         (sum(part["tokens"] for part in talk), f"Conversation, {len(talk)} messages"),
-        (preview["total_tokens"], f"In all, of {preview['room_tokens']} for {preview['model']}"),
+        (preview["total_tokens"], f"In all, of {preview['room_tokens']} for {model}"),
     ]
     notes = [f"Skipped: {problem}" for problem in preview["problems"]]
     if preview["would_compact"]:
