@@ -180,8 +180,11 @@ async def test_every_command(shared, workbench, client, agent, way, tmp_path):
         await user.sees("Messages wait until /agent start")
 
 
-async def test_older_history_comes_as_one_scrolls(shared, workbench, client, agent, monkeypatch):
-    monkeypatch.setattr(session, "PAGE", 7)
+@pytest.mark.parametrize("page", [1, 7])
+async def test_older_history_comes_as_one_scrolls(
+    shared, workbench, client, agent, monkeypatch, page
+):
+    monkeypatch.setattr(session, "PAGE", page)
     reads = [call("ReadFile", path=f"missing-{n}") for n in range(12)]
     shared.model.script = lambda request: say("All read.") if request.calls else reads
     await client.agents.prompt(agent, "The very first")

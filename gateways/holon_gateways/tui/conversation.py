@@ -43,7 +43,9 @@ class Conversation(Sheet, can_focus=True):
         if self.at_end and len(story.entries) > 2 * KEPT_ENTRIES:
             story.keep_last(KEPT_ENTRIES)
         self.show(list(self._blocks_of(story)) or [_welcome(self._session.agent_id)])
-        if story.has_older and not self.max_scroll_y:
+        # A page that added no line leaves the view at the top, where no key scrolls any further.
+        at_top = not self.max_scroll_y or not (self.scroll_offset.y or self.at_end)
+        if story.has_older and at_top:
             self.post_message(self.ReachedTop(self))
 
     def fold_all(self) -> None:
