@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import gc
 import re
 from urllib.parse import urlsplit
+
+import pytest
 
 from holon_bus.client import Client
 from support.scripted_model import call, say
@@ -35,6 +38,16 @@ def notes_site_model(request):
     return [call("UpdateWorkItem", todo_list=done), call("CompleteWorkItem", report="It is live.")]
 
 
+@pytest.fixture
+def dropped_sockets():
+    """An httpx request that is cancelled as the gateway restarts can leave its socket to the
+    collector, though its client is closed. That is collected here, not in a later test."""
+    yield
+    gc.collect()
+
+
+@pytest.mark.usefixtures("dropped_sockets")
+@pytest.mark.filterwarnings("ignore:unclosed (<socket|transport):ResourceWarning")
 async def test_the_new_project_story(holon, workbench):
     holon.model.script = notes_site_model
     async with Client.connect(holon.bus_url) as client:
