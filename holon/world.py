@@ -1,5 +1,7 @@
 """What holds for all agents at once. Every step reads it, so it is one record."""
 
+from datetime import datetime
+
 from holon.records import Record
 from holon.settings import Settings
 
@@ -9,3 +11,5 @@ class World(Record):
     paused: bool = False
     present: tuple[str, ...] = ()
     """What is set up outside the settings: "github" for a token, "sources" for other sources."""
+    held_until: datetime | None = None
+    """Commits, routing and retention wait for a backup, which renews this while it lives."""

@@ -17,13 +17,14 @@ from holon.settings import Settings
 from holon.views import AgentView, Shown, WorkView
 from holon.work import Ask, Day, Task, Timer
 from holon.world import World
-from holon_bus import layout
+from holon_bus import access, layout
 from holon_bus.buckets import Bucket
 from holon_bus.codec import Codec, R, Undecodable
 from holon_bus.connection import TIMEOUT, Connection, Unreachable
 from holon_bus.deeds import Deeds
 from holon_bus.journal import Journal
 from holon_bus.routes import Routes
+from holon_bus.setup import set_up
 from holon_bus.standing import Standing
 
 log = logging.getLogger(__name__)
@@ -73,8 +74,9 @@ class Bus:
     @contextlib.asynccontextmanager
     async def connect(cls, url: str, *, patience: float | None = 10) -> AsyncIterator[Self]:
         connection = Connection()
-        await connection.open(url, patience=patience)
+        await connection.dial(url, access.BUS, patience)
         try:
+            await set_up(connection)
             yield cls(connection)
         finally:
             await connection.close()
@@ -94,6 +96,12 @@ class Bus:
 
     async def world(self) -> World:
         return await self._world.get("current") or World()
+
+    async def unheld_world(self) -> World:
+        """Waits while a backup holds everything still."""
+        while (world := await self.world()).held_until and world.held_until > now():
+            await asyncio.sleep(0.1)
+        return world
 
     async def change_world(self, **changes: Any) -> None:
         await self._world.change("current", lambda old: (old or World()).but(**changes))

@@ -24,7 +24,6 @@ from holon_bus.server.embedded import without_credentials
 log = logging.getLogger(__name__)
 
 TIMEOUT = 5.0
-OLDEST_SERVER = (2, 10, 27)
 _NO_MESSAGE, _WRONG_SEQUENCE, _STORE_REFUSED = 10037, (10071, 10164), 10077
 _SINGLE_READS = 8
 _PAGE = 2000
@@ -105,15 +104,6 @@ class Connection:
         self.nats = _Nats()
         self.on_reconnect: set[Callable[[], object]] = set()
         self._last_error = ""
-
-    async def open(self, url: str, *, patience: float | None = 10) -> None:
-        """Connect, and set up what is missing."""
-        await self.dial(url, access.BUS, patience)
-        try:
-            await self._set_up()
-        except BaseException:
-            await self.close()
-            raise
 
     async def dial(self, url: str, login: str | None, patience: float | None, **more: Any) -> None:
         """Connect, with the variables that start with `login`. Then it reconnects for ever.
@@ -302,30 +292,6 @@ class Connection:
             raise
         data, headers = (base64.b64decode(message.get(part, "")) for part in ("data", "hdrs"))
         return Stored(message["subject"], message["seq"], data, headers, message["time"])
-
-    async def _set_up(self) -> None:
-        version = self.nats.connected_server_version
-        if (version.major, version.minor, version.patch) < OLDEST_SERVER:
-            found = f"{version.major}.{version.minor}.{version.patch}"
-            raise HolonError(
-                "unavailable",
-                f"The bus is nats-server {found}; Holon needs 2.10.27 or later.",
-                "Older servers can let two workers win the same commit.",
-            )
-        try:
-            present = set((await self.api("STREAM.NAMES"))["streams"] or ())
-        except HolonError as error:
-            hint = "Start it with -js, and enable JetStream for this account."
-            raise HolonError("unavailable", "JetStream does not answer.", hint) from error
-        for name, config in layout.STREAMS.items():
-            if name not in present:
-                await self.api(f"STREAM.CREATE.{name}", name=name, **config)
-        jetstream = self.nats.jetstream()
-        for bucket, ttl in layout.BUCKETS.items():
-            if f"KV_{bucket}" not in present:
-                await jetstream.create_key_value(bucket=bucket, ttl=ttl)
-        if f"OBJ_{layout.BLOBS}" not in present:
-            await jetstream.create_object_store(layout.BLOBS)
 
     def _note_error(self, text: str) -> None:
         if text != self._last_error:

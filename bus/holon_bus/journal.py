@@ -12,6 +12,7 @@ from holon_bus import layout
 from holon_bus.buckets import Bucket
 from holon_bus.codec import Codec
 from holon_bus.connection import Conflict, Connection, Stored, Unreachable
+from holon_bus.fault_points import reach
 
 SNAPSHOT_EVERY = 32
 RECHECK_SECONDS = 5
@@ -65,6 +66,7 @@ class Journal:
         """The transaction and the fence in one. Raises Fenced, or tries until it knows."""
         subject, data = layout.journal(commit.agent_id), await self._codec.encode(commit)
         unsure = False
+        reach("commit.before")
         while True:
             try:
                 seq, _ = await self._connection.append(subject, data, after=commit.prev)
@@ -78,10 +80,12 @@ class Journal:
                 if rival is None or rival.commit.id != commit.id:
                     raise Fenced(commit.agent_id) from None
                 seq = rival.seq
+            reach("commit.after")
             return Loaded(fold(state, commit, seq), commit)
 
     async def snapshot(self, state: State) -> None:
         await self._snapshots.advance(state.agent_id, state, state.seq)
+        reach("snapshot.after")
 
     async def forget_before(self, state: State) -> None:
         """The head stays, since purging it would reset the fence."""

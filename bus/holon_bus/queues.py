@@ -11,6 +11,7 @@ from nats.aio.msg import Msg
 from holon.records import HolonError
 from holon_bus import layout
 from holon_bus.connection import Connection, Stored
+from holon_bus.fault_points import reach
 
 log = logging.getLogger(__name__)
 
@@ -111,4 +112,9 @@ class Consumer:
             if self._asked_for <= 0:
                 self._pull_again.set()
             nak = b'-NAK {"delay": %d}' % (delay * layout.NANOSECONDS) if delay else b"-NAK"
-            await self._connection.announce(message.reply, b"+ACK" if delay is None else nak)
+            if delay is None:
+                reach("ack.before")
+                await self._connection.announce(message.reply, b"+ACK")
+                reach("ack.after")
+            else:
+                await self._connection.announce(message.reply, nak)

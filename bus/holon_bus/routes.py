@@ -16,6 +16,7 @@ from holon.outside import Fate, Link, OutsideEvent, digest
 from holon.records import Record
 from holon_bus import layout
 from holon_bus.buckets import Bucket
+from holon_bus.fault_points import reach
 
 if TYPE_CHECKING:
     from holon_bus.bus import Bus
@@ -86,6 +87,7 @@ class Routes:
             return old.but(routes=tuple(dict.fromkeys((*old.routes, route))))
 
         await self._followers.change(layout.token(effect.resource), with_route)
+        reach("route.added")
         for routed in await self._indexed(effect.resource, route.after_seq):
             await self._signal(route, effect.resource, routed)
 
@@ -120,6 +122,7 @@ class Routes:
             body=body,
         )
         await asyncio.gather(self.note(seq, fate), self._bus.send(fate.agent_id, given))
+        reach("event.sent")
         return None
 
     async def note(self, seq: int, fate: Fate) -> None:
@@ -142,6 +145,7 @@ class Routes:
     async def _spread(self, resource: str, routed: Routed) -> Followers:
         entry = b"%d %d" % (routed.seq, routed.counts_as)
         await self._bus.connection.append(layout.index(resource), entry, id=str(routed.seq))
+        reach("event.indexed")
         followers = await self.followers(resource)
         for route in followers.routes:
             if routed.counts_as > route.after_seq:

@@ -12,8 +12,8 @@ import pytest
 import trustme
 
 from holon.records import HolonError
+from holon_bus.bus import Bus
 from holon_bus.client import Client
-from holon_bus.connection import Connection
 from support import watch
 from support.bus import OutsideBus
 from support.waiting import eventually
@@ -66,7 +66,8 @@ async def works(url):
 async def refusal(url):
     began = time.monotonic()
     with pytest.raises(HolonError) as raised:
-        await Connection().open(url, patience=20)
+        async with Bus.connect(url, patience=20):
+            pass
     assert time.monotonic() - began < 5
     assert "hunter" not in str(raised.value)
     return str(raised.value)

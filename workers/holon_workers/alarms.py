@@ -8,6 +8,7 @@ from holon_bus import layout
 from holon_bus.bus import Alarm, Bus, now
 from holon_bus.codec import Undecodable
 from holon_bus.connection import Stored
+from holon_bus.fault_points import reach
 from holon_bus.queues import Consumer
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ async def ring_alarms(bus: Bus) -> None:
         # The server's delay is only a hint: after a restart it can fire early.
         if (left := (alarm.at - now()).total_seconds()) > 0:
             return min(max(left, 0.005), LONGEST_DELAY)
+        await bus.unheld_world()
         tick = Input(
             id=f"tick.{stored.seq}",
             created_at=now(),
@@ -34,6 +36,7 @@ async def ring_alarms(bus: Bus) -> None:
             body=Tick(at=alarm.at),
         )
         await bus.send(alarm.agent_id, tick)
+        reach("alarm.rung")
         return None
 
     await Consumer(bus.connection, layout.ALARMS, look_at, limit=256).run()

@@ -25,6 +25,7 @@ async def route_events(bus: Bus) -> None:
             log.warning("Passed over event %d on %r. %s", stored.seq, stored.subject, error)
             return
         async with in_order.setdefault(event.resource, asyncio.Lock()):
+            await bus.unheld_world()
             routed = Routed(event, stored.seq, stored.seq, await bus.deeds.author(event, wait=True))
             for link in event.links:
                 await bus.routes.link(link, stored.seq)

@@ -6,6 +6,7 @@ from holon import effects
 from holon.views import changed_records
 from holon_bus import layout
 from holon_bus.bus import Alarm, Bus
+from holon_bus.fault_points import reach
 from holon_bus.journal import SNAPSHOT_EVERY, Loaded
 
 _WRITES_AT_ONCE = 50
@@ -33,6 +34,7 @@ async def perform(bus: Bus, loaded: Loaded) -> None:
                 for bucket in (bus.work_items, bus.tasks, bus.timers, bus.asks, *standing):
                     await bucket.forget(agent_id, state.seq)
                 await bus.journal.forget_before(state)
+        reach("effect.after")
     await _write_records(bus, loaded)
     if state.commits % SNAPSHOT_EVERY == 0:
         await bus.journal.snapshot(state)
@@ -54,3 +56,4 @@ async def _write_records(bus: Bus, loaded: Loaded) -> None:
     groups = [others[n : n + _WRITES_AT_ONCE] for n in range(0, len(others), _WRITES_AT_ONCE)]
     for group in (*groups, own):
         await asyncio.gather(*(b.advance(key, record, state.seq) for b, key, record in group))
+        reach("record.after")

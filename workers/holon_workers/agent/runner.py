@@ -151,7 +151,7 @@ class Runner:
         return False
 
     async def _step(self, arrivals: list[Arrival], results: dict[Want, Result]) -> None:
-        state, world, at = self._state, await self._bus.world(), now().astimezone()
+        state, world, at = self._state, await self._bus.unheld_world(), now().astimezone()
         died = self._claim is None and state.claim is not None and bool(state.claim.worker)
         step = decide(state, at, uuid.uuid4().hex, world, arrivals, results, died)
         claim = (self._claim or self._new_claim()) if wanted(step.state) else None

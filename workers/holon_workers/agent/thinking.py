@@ -10,6 +10,7 @@ from holon.text import clip
 from holon.window import prompt_size
 from holon.world import World
 from holon_bus.bus import Bus, Live
+from holon_bus.fault_points import reach
 from holon_workers.agent.context import Context, Request, prompt_file
 from holon_workers.agent.ledger import over_budget
 from holon_workers.agent.models import Models
@@ -46,6 +47,7 @@ class Thinking:
         draft = request.compaction
         prompt = draft.prompt(self._summing_up) if draft else request.prompt
         reply = await self._call(state, settings, prompt, live=draft is None)
+        reach("model.answered")
         if isinstance(reply, Reply):
             if draft:
                 return Summed(draft.with_notes(reply.text), reply)

@@ -15,6 +15,7 @@ from holon.records import HolonError
 from holon_bus import layout
 from holon_bus.bus import Bus
 from holon_bus.connection import Stored
+from holon_bus.fault_points import reach
 from holon_bus.home import Home
 from holon_bus.journal import Loaded
 from holon_bus.queues import Consumer
@@ -59,6 +60,7 @@ class AgentWorker:
         if lane is None or not _is_agent_id(agent_id):
             log.warning("Dropped a message on %r, which is no agent's lane.", bell.subject)
             return None
+        reach("bell.taken")
         if agent_id not in self._runners:
             known = self._settled.pop(agent_id, None)
             runner = Runner(self._bus, self._activities, self._id, agent_id, known)

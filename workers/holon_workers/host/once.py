@@ -15,6 +15,7 @@ from typing import BinaryIO
 from pydantic import ValidationError
 
 from holon.jobs import Outcome
+from holon_bus.fault_points import reach
 from holon_workers.host.supervisor import sync_folder
 
 Begin = Callable[[], Awaitable[None]]
@@ -61,6 +62,7 @@ async def once(marker: Path, act: Callable[[Begin], Awaitable[Outcome]]) -> Outc
             nonlocal begun
             begun = True
             await asyncio.to_thread(write, b"")
+            reach("job.marked")
 
         async def work() -> Outcome:
             nonlocal begun

@@ -12,6 +12,7 @@ from holon_bus import layout
 from holon_bus.bus import Bus, Live, now
 from holon_bus.codec import Undecodable
 from holon_bus.connection import Stored
+from holon_bus.fault_points import reach
 from holon_bus.home import Home
 from holon_bus.queues import Consumer
 from holon_workers.host import browse, git, github, guidance, images, mcp, memory, web
@@ -36,8 +37,10 @@ async def serve(bus: Bus, home: Home, host: str, stop: asyncio.Event) -> None:
         except Undecodable as error:
             log.error("Dropped job %d of %s. %s", stored.seq, stored.subject, error)
             return
+        reach("job.before")
         async with contextlib.aclosing(machine.perform(job)) as outcomes:
             async for outcome in outcomes:
+                reach("job.done")
                 if not job.answered:
                     continue
                 interim = outcome.output is not None and outcome.output.ending is None
@@ -49,6 +52,7 @@ async def serve(bus: Bus, home: Home, host: str, stop: asyncio.Event) -> None:
                     body=JobDone(job_id=job.id, outcome=outcome),
                 )
                 await bus.send(job.agent_id, result)
+                reach("job.reported")
 
     _allow_open_files()
     # Now, since a part may take its own out of the environment.

@@ -1,0 +1,34 @@
+"""The places around each commit, effect and ack at which a crash is most telling.
+
+They do nothing in the product. A test that runs a role sets `watcher`, and dies where it likes.
+"""
+
+from collections.abc import Callable
+from typing import Literal
+
+Point = Literal[
+    "bell.taken",
+    "commit.before",
+    "commit.after",
+    "effect.after",
+    "record.after",
+    "snapshot.after",
+    "model.answered",
+    "job.before",
+    "job.marked",
+    "job.done",
+    "job.reported",
+    "event.indexed",
+    "event.sent",
+    "route.added",
+    "alarm.rung",
+    "ack.before",
+    "ack.after",
+]
+
+watcher: Callable[[Point], None] | None = None
+
+
+def reach(point: Point) -> None:
+    if watcher:
+        watcher(point)
