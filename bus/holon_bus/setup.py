@@ -1,13 +1,125 @@
-"""Checking that a server will do, and making the streams and buckets that it lacks."""
+"""Checking that a server will do, and bringing its streams and buckets to what the layout says.
+
+Every process does this when it connects, so each step is safe beside the same step of another.
+"""
+
+import asyncio
+import logging
+import os
+import time
+from typing import Any
 
 from holon.records import HolonError
 from holon_bus import layout
-from holon_bus.connection import Connection
+from holon_bus.codec import FORMAT, SPILL_BYTES
+from holon_bus.connection import Connection, Unreachable
+
+log = logging.getLogger(__name__)
 
 OLDEST_SERVER = (2, 10, 27)
+SMALLEST_PAYLOAD = 2 * SPILL_BYTES
+REPLICAS = "HOLON_BUS_REPLICAS"
+FORMAT_MARK = "holon_format"
+ELECTION_SECONDS = 45
+"""How long a cluster is given to find its leaders and peers."""
+_NO_JETSTREAM, _NOT_CLUSTERED, _NO_PEERS = (10039, 10076), 10074, (10005, 10023)
+_PASSING = (10004, 10008, 10058, 10059, 10118, *_NO_PEERS)
+"""An election, a server that is away, or another process that is making the same stream."""
+
+Config = dict[str, Any]
 
 
 async def set_up(connection: Connection) -> None:
+    _check_server(connection)
+    give_up, told = time.monotonic() + ELECTION_SECONDS, False
+    while True:
+        try:
+            return await _bring_up_to_date(connection)
+        except HolonError as error:
+            passing = isinstance(error, Unreachable) or _number(error) in _PASSING
+            if not (passing and _in_cluster(connection)) or time.monotonic() > give_up:
+                raise _explained(error, _in_cluster(connection)) from None
+            if not told:
+                log.warning("Waiting for the cluster. %s", error.error)
+            told = True
+        await asyncio.sleep(0.25)
+
+
+def replicas(connection: Connection) -> int:
+    given = os.environ.get(REPLICAS, "").strip()
+    if given not in ("", "1", "2", "3", "4", "5"):
+        raise HolonError("invalid", f"{REPLICAS} is not a number from 1 to 5.")
+    return int(given or (3 if _in_cluster(connection) else 1))
+
+
+async def create_stream(connection: Connection, config: Config) -> None:
+    endpoint = f"STREAM.CREATE.{config['name']}"
+    try:
+        await connection.api(endpoint, **config, num_replicas=replicas(connection))
+    except HolonError as error:
+        # A lone server with leaf nodes calls itself a cluster too.
+        if _number(error) != _NOT_CLUSTERED or os.environ.get(REPLICAS):
+            raise
+        await connection.api(endpoint, **config)
+
+
+async def update_stream(connection: Connection, found: Config, wanted: Config) -> None:
+    """Settings that `wanted` does not name stay, and so do replicas that an operator added."""
+    endpoint, config = f"STREAM.UPDATE.{found['name']}", _merged(found, wanted)
+    if config != found:
+        await connection.api(endpoint, **config)
+    if (count := replicas(connection)) > found["num_replicas"]:
+        try:
+            await connection.api(endpoint, **config | {"num_replicas": count})
+        except HolonError as error:
+            # Work can go on meanwhile, and the next process to connect tries again.
+            if _number(error) != _NOT_CLUSTERED:
+                log.warning("%s has fewer than %d replicas. %s", found["name"], count, error.error)
+
+
+def stream_configs() -> dict[str, Config]:
+    """Buckets and the object store are streams too, of the form that NATS's own tools know."""
+    # Direct gets are answered by any replica, also by one that has not seen the last write.
+    store = {"discard": "new", "allow_rollup_hdrs": True, "allow_direct": False}
+    configs = dict(layout.STREAMS)
+    for bucket, seconds in layout.BUCKETS.items():
+        configs[f"KV_{bucket}"] = store | {
+            "subjects": [f"$KV.{bucket}.>"],
+            "max_msgs_per_subject": 1,
+            "deny_delete": True,
+            **({"max_age": int(seconds * layout.NANOSECONDS)} if seconds else {}),
+        }
+    blobs = [f"$O.{layout.BLOBS}.{part}.>" for part in "CM"]
+    configs[f"OBJ_{layout.BLOBS}"] = store | {"subjects": blobs}
+    mark = {"metadata": {FORMAT_MARK: str(FORMAT)}}
+    return {name: _merged(config, mark) | {"name": name} for name, config in configs.items()}
+
+
+async def _bring_up_to_date(connection: Connection) -> None:
+    wanted, found = stream_configs(), await _present(connection)
+    for name in wanted.keys() & found.keys():
+        _check_format(found[name])
+    for name, config in wanted.items():
+        if name in found:
+            await update_stream(connection, found[name], config)
+        else:
+            await create_stream(connection, config)
+
+
+async def _present(connection: Connection) -> dict[str, Config]:
+    found: dict[str, Config] = {}
+    while True:
+        page = await connection.api("STREAM.LIST", offset=len(found))
+        # A stream with no leader is not described, so its format is not known.
+        if silent := stream_configs().keys() & set(page.get("missing") or ()):
+            raise Unreachable(f"The stream {min(silent)}")
+        streams = page["streams"] or ()
+        found |= {stream["config"]["name"]: stream["config"] for stream in streams}
+        if not streams or len(found) >= page["total"]:
+            return found
+
+
+def _check_server(connection: Connection) -> None:
     version = connection.nats.connected_server_version
     if (version.major, version.minor, version.patch) < OLDEST_SERVER:
         found = f"{version.major}.{version.minor}.{version.patch}"
@@ -16,17 +128,47 @@ async def set_up(connection: Connection) -> None:
             f"The bus is nats-server {found}; Holon needs 2.10.27 or later.",
             "Older servers can let two workers win the same commit.",
         )
-    try:
-        present = set((await connection.api("STREAM.NAMES"))["streams"] or ())
-    except HolonError as error:
-        hint = "Start it with -js, and enable JetStream for this account."
-        raise HolonError("unavailable", "JetStream does not answer.", hint) from error
-    for name, config in layout.STREAMS.items():
-        if name not in present:
-            await connection.api(f"STREAM.CREATE.{name}", name=name, **config)
-    jetstream = connection.nats.jetstream()
-    for bucket, ttl in layout.BUCKETS.items():
-        if f"KV_{bucket}" not in present:
-            await jetstream.create_key_value(bucket=bucket, ttl=ttl)
-    if f"OBJ_{layout.BLOBS}" not in present:
-        await jetstream.create_object_store(layout.BLOBS)
+    if (payload := connection.nats.max_payload) < SMALLEST_PAYLOAD:
+        raise HolonError(
+            "unavailable",
+            f"The bus has a max_payload of {payload} bytes; Holon needs {SMALLEST_PAYLOAD}.",
+            "Raise it in the configuration of the server, or of the account.",
+        )
+
+
+def _check_format(config: Config) -> None:
+    mark = (config.get("metadata") or {}).get(FORMAT_MARK, "0")
+    if not mark.isdecimal() or int(mark) > FORMAT:
+        raise HolonError(
+            "conflict",
+            f"The data on the bus has format {mark!r}, and this Holon reads up to {FORMAT}.",
+            "A newer Holon wrote it. Upgrade this one. Nothing was changed.",
+        )
+
+
+def _explained(error: HolonError, in_cluster: bool) -> HolonError:
+    if _number(error) in _NO_JETSTREAM or (isinstance(error, Unreachable) and not in_cluster):
+        hint = "Start the server with -js, and enable JetStream for this account."
+        return HolonError("unavailable", "JetStream does not answer.", hint)
+    if _number(error) in _NO_PEERS and in_cluster:
+        hint = f"New streams need three servers with JetStream and room. Or set {REPLICAS}."
+        return HolonError("unavailable", error.error, hint)
+    if in_cluster and (isinstance(error, Unreachable) or _number(error) in _PASSING):
+        hint = "Check that most of its servers are up, and that they run JetStream."
+        return HolonError("unavailable", f"The cluster is not ready. {error.error}", hint)
+    return error
+
+
+def _merged(base: Config, over: Config) -> Config:
+    return base | {
+        key: (base.get(key) or {}) | value if isinstance(value, dict) else value
+        for key, value in over.items()
+    }
+
+
+def _in_cluster(connection: Connection) -> bool:
+    return bool(connection.nats._server_info.get("cluster"))
+
+
+def _number(error: HolonError) -> int | None:
+    return getattr(error, "number", None)
