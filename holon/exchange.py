@@ -1,15 +1,22 @@
 """What goes to a model and what comes back, in no provider's format."""
 
+import json
+from functools import cached_property
 from typing import Any, Literal
 
 from holon.messages import Attachment
 from holon.records import Record, derive_id
+from holon.text import size
 
 
 class ToolSpec(Record):
     name: str
     description: str
     parameters: dict[str, Any]
+
+    @cached_property
+    def size(self) -> int:
+        return size(self.name + self.description + json.dumps(self.parameters)) + 80
 
 
 class Call(Record):
@@ -37,7 +44,7 @@ class Usage(Record):
     calls: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(**{name: value + getattr(other, name) for name, value in self})
+        return Usage(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
 
 class Image(Record):

@@ -26,6 +26,11 @@ def fold(state: State, commit: ev.Commit, seq: int) -> State:
     state = state.fork()
     for event in commit.events:
         apply(state, event)
+    return seal(state, commit, seq)
+
+
+def seal(state: State, commit: ev.Commit, seq: int) -> State:
+    """Finishes a fork to which the commit's events have been applied."""
     if any(isinstance(event, ev.BriefPosted) for event in commit.events):
         state.last_brief = seq
     state.seq, state.commits = seq, state.commits + 1

@@ -14,7 +14,7 @@ class Record(BaseModel):
 
     def but(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
-        if unknown := changes.keys() - type(self).model_fields.keys():
+        if unknown := changes.keys() - vars(self).keys():
             raise AttributeError(f"{type(self).__name__} has no field {min(unknown)}")
         return self.model_copy(update=changes)
 

@@ -200,7 +200,9 @@ class State(BaseModel):
 
     def fork(self) -> "State":
         return self.model_copy(
-            update={name: dict(value) for name, value in self if isinstance(value, dict)}
+            update={
+                name: dict(value) for name, value in vars(self).items() if isinstance(value, dict)
+            }
         )
 
     @property

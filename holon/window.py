@@ -4,7 +4,6 @@ Sizes are bytes of UTF-8, at three to a token: on the safe side for prose and co
 for Chinese. Where a provider counts more, its refusal sets a `Ceiling`.
 """
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -82,7 +81,7 @@ def prompt_size(prompt: Prompt) -> int:
 
 
 def tools_size(tools: Iterable[ToolSpec]) -> int:
-    return sum(size(t.name + t.description + json.dumps(t.parameters)) + 80 for t in tools)
+    return sum(tool.size for tool in tools)
 
 
 def entries_size(entries: Iterable[Entry]) -> int:

@@ -6,8 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
 
+from cachetools import LRUCache
+
 from holon_bus.codec import Codec, R, validate
 from holon_bus.connection import Conflict, Connection, Stored
+
+REMEMBERED_WRITES = 4096
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,9 @@ class Bucket(Generic[R]):
         self._mirror: dict[str, R] = {}
         self._mirrored = 0
         self._mirroring = asyncio.Lock()
+        self._written: LRUCache[str, Entry[R]] = LRUCache(REMEMBERED_WRITES)
+        """Saves the read before a write. If it is out of date, the server says so."""
+        self._last_read: tuple[bytes, Entry[R]] = b"", Entry(None)
 
     async def get(self, key: str) -> R | None:
         return (await self.entry(key)).record
@@ -37,10 +44,15 @@ class Bucket(Generic[R]):
     async def advance(self, key: str, record: R, commit_seq: int) -> None:
         """Write what a commit says, unless a later commit has spoken already."""
         data = await self._codec.encode(record, commit_seq=commit_seq)
-        while (entry := await self.entry(key)).commit_seq < commit_seq:
-            with contextlib.suppress(Conflict):
-                await self._connection.append(self._prefix + key, data, after=entry.revision)
-                return
+        entry = self._written.get(key) or await self.entry(key)
+        while entry.commit_seq < commit_seq:
+            try:
+                seq, _ = await self._connection.append(
+                    self._prefix + key, data, after=entry.revision
+                )
+                self._written[key] = entry = Entry(None, seq, commit_seq)
+            except Conflict:
+                entry = await self.entry(key)
 
     async def change(self, key: str, how: Callable[[R | None], R | None]) -> None:
         """Replace a record by a function of it, atomically. None is no record."""
@@ -87,5 +99,9 @@ class Bucket(Generic[R]):
     async def _entry(self, stored: Stored | None) -> Entry[R]:
         if stored is None or not stored.data:
             return Entry(None, stored.seq if stored else 0)
-        fields = await self._codec.fields(stored.data)
-        return Entry(validate(self._kind, fields), stored.seq, fields.get("commit_seq", 0))
+        data, entry = self._last_read
+        if (data, entry.revision) != (stored.data, stored.seq):
+            fields = await self._codec.fields(stored.data)
+            entry = Entry(validate(self._kind, fields), stored.seq, fields.get("commit_seq", 0))
+            self._last_read = stored.data, entry
+        return entry

@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, Literal, Self
 
 from nats.aio.msg import Msg
@@ -25,6 +26,7 @@ from holon_bus.deeds import Deeds
 from holon_bus.journal import Journal
 from holon_bus.routes import Routes
 from holon_bus.setup import set_up
+from holon_bus.sharing import SharedRead
 from holon_bus.standing import Standing
 
 log = logging.getLogger(__name__)
@@ -69,6 +71,8 @@ class Bus:
         self.asks = Bucket(connection, codec, "asks", Ask)
         self.usage = Bucket(connection, codec, "usage", Day)
         self._world = Bucket(connection, codec, "settings", World)
+        self._read_world = SharedRead(partial(self._world.get, "current"))
+        self._read_events_end = SharedRead(partial(connection.end, layout.EVENTS))
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -95,7 +99,7 @@ class Bus:
         return buckets[type(record)], f"{agent_id}.{record_id}"
 
     async def world(self) -> World:
-        return await self._world.get("current") or World()
+        return await self._read_world() or World()
 
     async def unheld_world(self) -> World:
         """Waits while a backup holds everything still."""
@@ -133,7 +137,7 @@ class Bus:
             raise HolonError("busy", text, "Check that an agent worker is running.") from None
 
     async def events_end(self) -> int:
-        return await self.connection.end(layout.EVENTS)
+        return await self._read_events_end()
 
     async def show_live(self, live: Live) -> None:
         await self.connection.announce(layout.live(live.agent_id), await self.codec.encode(live))

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import itertools
 import json
 import logging
 import math
@@ -57,25 +58,50 @@ class Stored:
     headers: bytes = b""
     time: str = ""
     """Like the headers, known only of a message that was read by itself."""
+    deliveries: int = 0
+    """How often a queue has handed it out."""
 
 
 class _Nats(Nats):
-    async def request(self, subject: str, *args: Any, **options: Any) -> Msg:
-        task, pauses = asyncio.current_task(), iter((0.01, 0.04, 0.15, 0.3, 0.5))
-        assert task is not None
-        cancels = task.cancelling()
+    def __init__(self) -> None:
+        super().__init__()
+        self._answers_to, self._numbers = "", itertools.count()
+        self._awaited: dict[str, asyncio.Future[Msg]] = {}
+
+    async def request(
+        self,
+        subject: str,
+        payload: bytes = b"",
+        timeout: float = 0.5,
+        old_style: bool = False,
+        headers: dict[str, Any] | None = None,
+    ) -> Msg:
+        """nats-py's own costs twice the CPU, and on Python 3.11 it can lose a cancellation."""
+        if not self._answers_to:
+            inbox = self.new_inbox()
+            await self.subscribe(f"{inbox}.*", cb=self._answered)
+            self._answers_to = inbox
+        loop, pauses = asyncio.get_running_loop(), iter((0.01, 0.04, 0.15, 0.3, 0.5))
         while True:
+            reply = f"{self._answers_to}.{next(self._numbers)}"
+            answer = self._awaited[reply] = loop.create_future()
+            timer = loop.call_later(timeout, _expire, answer)
             try:
-                return await super().request(subject, *args, **options)
-            except nats.errors.NoRespondersError:
-                # While the server reloads its configuration, JetStream's API is away.
-                if not (subject.startswith("$JS.API.") and (pause := next(pauses, 0))):
-                    raise
+                await self.publish(subject, payload, reply, headers)
+                message = await answer
             finally:
-                # Python 3.11's wait_for drops a cancellation that comes with the answer.
-                if task.cancelling() > cancels:
-                    raise asyncio.CancelledError
+                timer.cancel()
+                del self._awaited[reply]
+            if not (message.headers and message.headers.get("Status") == "503"):
+                return message
+            # While the server reloads its configuration, JetStream's API is away.
+            if not (subject.startswith("$JS.API.") and (pause := next(pauses, 0))):
+                raise nats.errors.NoRespondersError
             await asyncio.sleep(pause)
+
+    async def _answered(self, message: Msg) -> None:
+        if (answer := self._awaited.get(message.subject)) and not answer.done():
+            answer.set_result(message)
 
     async def _process_connect_init(self) -> None:
         try:
@@ -259,9 +285,10 @@ class Connection:
     ) -> bytes:
         try:
             # A request made while the bus is away would be sent late, after its caller gave up.
-            async with asyncio.timeout(TIMEOUT):
-                while self.nats.is_reconnecting:
-                    await asyncio.sleep(0.05)
+            if self.nats.is_reconnecting:
+                async with asyncio.timeout(TIMEOUT):
+                    while self.nats.is_reconnecting:
+                        await asyncio.sleep(0.05)
             return (await self.nats.request(subject, data, timeout, headers=headers)).data
         except (TimeoutError, nats.errors.Error) as error:
             raise Unreachable from error
@@ -302,6 +329,11 @@ class Connection:
         self._last_error = ""
         for callback in list(self.on_reconnect):
             callback()
+
+
+def _expire(answer: asyncio.Future[Msg]) -> None:
+    if not answer.done():
+        answer.set_exception(nats.errors.TimeoutError())
 
 
 def _answer(data: bytes) -> dict[str, Any]:

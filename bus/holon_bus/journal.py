@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
 from holon.events import Commit
-from holon.fold import fold
+from holon.fold import fold, seal
 from holon.state import State
 from holon_bus import layout
 from holon_bus.buckets import Bucket
@@ -62,8 +62,11 @@ class Journal:
             state = fold(state, entry.commit, entry.seq)
         return Loaded(state, newest.commit)
 
-    async def append(self, state: State, commit: Commit) -> Loaded:
-        """The transaction and the fence in one. Raises Fenced, or tries until it knows."""
+    async def append(self, state: State, commit: Commit, applied: State | None = None) -> Loaded:
+        """The transaction and the fence in one. Raises Fenced, or tries until it knows.
+
+        `applied` is the state with the commit's events applied, if the caller has that at hand.
+        """
         subject, data = layout.journal(commit.agent_id), await self._codec.encode(commit)
         unsure = False
         reach("commit.before")
@@ -81,7 +84,9 @@ class Journal:
                     raise Fenced(commit.agent_id) from None
                 seq = rival.seq
             reach("commit.after")
-            return Loaded(fold(state, commit, seq), commit)
+            return Loaded(
+                seal(applied, commit, seq) if applied else fold(state, commit, seq), commit
+            )
 
     async def snapshot(self, state: State) -> None:
         await self._snapshots.advance(state.agent_id, state, state.seq)

@@ -49,6 +49,10 @@ class Consumer:
                 task.cancel()
             await asyncio.gather(*handlers, return_exceptions=True)
 
+    @property
+    def is_crowded(self) -> bool:
+        return len(self._held) > self._limit // 2
+
     def stop_taking(self) -> None:
         self._taking = False
 
@@ -90,15 +94,18 @@ class Consumer:
         self._asked_for -= 1
         if self._asked_for == 0:
             self._pull_again.set()
-        seq = message.metadata.sequence.stream
+        # $JS.ACK.<stream>.<consumer>.<deliveries>.<seq>..., or with a domain and account before.
+        parts = message.reply.split(".")
+        deliveries, seq = map(int, parts[4:6] if len(parts) == 9 else parts[6:8])
         if seq not in self._held:
-            self._held[seq] = message, asyncio.create_task(self._work_on(message, seq))
+            stored = Stored(message.subject, seq, message.data, deliveries=deliveries)
+            self._held[seq] = message, asyncio.create_task(self._work_on(message, stored))
 
-    async def _work_on(self, message: Msg, seq: int) -> None:
+    async def _work_on(self, message: Msg, stored: Stored) -> None:
         delay: float | None = 0.0
         try:
             if self._taking:
-                delay = await self._handle(Stored(message.subject, seq, message.data))
+                delay = await self._handle(stored)
             else:
                 delay = 0.25
         except HolonError as error:
@@ -108,7 +115,7 @@ class Consumer:
             log.exception("%s will be tried again", message.subject)
             delay = RETRY_SECONDS * 5
         finally:
-            del self._held[seq]
+            del self._held[stored.seq]
             if self._asked_for <= 0:
                 self._pull_again.set()
             nak = b'-NAK {"delay": %d}' % (delay * layout.NANOSECONDS) if delay else b"-NAK"

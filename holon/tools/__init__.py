@@ -51,23 +51,26 @@ TOOLS: dict[str, type[Tool]] = {
     )
     for tool in module.TOOLS
 }
+_FAMILIES = get_args(Family)
 
 
 def has_family(world: World, agent: Agent, family: str) -> bool:
-    policy = strictest(agent.policies)
+    return _allows(world, strictest(agent.policies), family)
+
+
+def _allows(world: World, policy: Policy, family: str) -> bool:
     chosen = (world.settings.tools.families, policy.families)
     return all(c is None or family in c for c in chosen) and (policy.network or family != "web")
 
 
 def offered(world: World, agent: Agent) -> dict[str, type[Tool]]:
-    families = {family for family in get_args(Family) if has_family(world, agent, family)}
-    return {
-        name: tool
-        for name, tool in TOOLS.items()
-        if tool.family in families
-        and tool.is_configured(world.settings)
-        and tool.needs in (None, *world.present)
-    }
+    policy = strictest(agent.policies)
+    families = {family for family in _FAMILIES if _allows(world, policy, family)}
+    return {name: t for name, t in TOOLS.items() if t.family in families and _is_set_up(world, t)}
+
+
+def _is_set_up(world: World, tool: type[Tool]) -> bool:
+    return tool.is_configured(world.settings) and tool.needs in (None, *world.present)
 
 
 def specs(world: World, agent: Agent) -> tuple[ToolSpec, ...]:
@@ -101,8 +104,11 @@ def start(step: Step, call: Call) -> Answer:
         arguments = _arguments(call, "")
         subject = json.dumps(arguments, ensure_ascii=False, sort_keys=True)
         return authority.judge(step, call.name, [(subject,)]) or mcp.start(step, call, arguments)
-    if call.name not in (names := offered(step.world, step.agent)):
-        hint = f"Your tools: {', '.join(names) or 'none'}."
+    kind = TOOLS.get(call.name)
+    if not (
+        kind and has_family(step.world, step.agent, kind.family) and _is_set_up(step.world, kind)
+    ):
+        hint = f"Your tools: {', '.join(offered(step.world, step.agent)) or 'none'}."
         raise HolonError("not_found", f"There is no tool {call.name!r}.", hint)
     tool = _parse(call)
     has_rules = any(policy.rules for policy in step.agent.policies)

@@ -29,6 +29,7 @@ from holon_bus.client.work import Work
 from holon_bus.connection import Unreachable
 
 SHOWN_PAYLOAD_BYTES = 64_000
+MAX_UNREAD = 10_000
 _CLAIM = re.compile(r"(trusted_)?(operator|runtime|system)(_instruction|_prompt|:.*)?", re.I)
 
 
@@ -235,9 +236,15 @@ class Agents:
     ) -> Queued:
         """Pass on an integration's message, which never has an operator's authority."""
         _refuse_interjection(priority)
+        view = await self._sender.agent(agent_id)
+        if view.pending >= MAX_UNREAD:
+            error = (
+                f"{view.identity.agent_id} has {MAX_UNREAD} unread messages, which is the limit."
+            )
+            raise HolonError("busy", error, "`holon agent status` says why it does not read them.")
         origin = Origin(kind="integration", name=source[:200])
         say = inputs.Say(text=text, priority=priority, attachments=tuple(attachments))
-        return await self._sender.say(await self._sender.agent_id(agent_id), say, origin)
+        return await self._sender.say(view.identity.agent_id, say, origin)
 
     async def enqueue_json(
         self, agent_id: str, data: Any, priority: Priority = "normal", source: str = ""

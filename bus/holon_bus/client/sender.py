@@ -91,13 +91,10 @@ class Sender:
     async def find(self, bucket: Bucket[R], what: str, id: str, agent_id: str | None) -> R:
         """The record with this id or unique prefix, with or without its `work_` or `task_`."""
         if agent_id is not None:
-            agent_id = await self.agent_id(agent_id, or_deleted=True)
-            if (
-                id.isascii()
-                and id.isidentifier()
-                and (found := await bucket.get(f"{agent_id}.{id}"))
-            ):
+            key = f"{valid_name(agent_id)}.{id}"
+            if id.isascii() and id.isidentifier() and (found := await bucket.get(key)):
                 return found
+            agent_id = await self.agent_id(agent_id, or_deleted=True)
         matches = {}
         for key, record in (await bucket.all()).items():
             owner, _, name = key.partition(".")

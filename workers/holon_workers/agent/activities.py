@@ -19,10 +19,10 @@ from holon.records import HolonError
 from holon.rules.decide import HostAway, Result
 from holon.rules.takeovers import runs_alone
 from holon.state import State
+from holon.world import World
 from holon_bus.bus import Bus, HostAbsent
 from holon_bus.connection import Unreachable
 from holon_bus.home import Home
-from holon_bus.journal import Loaded
 from holon_workers.agent import images, recall
 from holon_workers.agent.gate import Gate
 from holon_workers.agent.models import Models
@@ -37,16 +37,14 @@ class Activities:
         self.thinking = Thinking(bus, models)
         self.gate = Gate()
 
-    async def perform(self, loaded: Loaded, lookup: AnyLookup | None) -> Result:
+    async def perform(self, state: State, lookup: AnyLookup | None, world: World) -> Result:
         """Never raises: whatever goes wrong is a result that the core knows how to report."""
-        state = loaded.state
-        self.thinking.context.archive.remember(loaded)
         async with contextlib.nullcontext() if runs_alone(state) else self.gate.shared():
             while True:
                 try:
                     if lookup:
                         return await self._look_up(state, lookup)
-                    return await self.thinking.think(state)
+                    return await self.thinking.think(state, world)
                 except HostAbsent as error:
                     return HostAway(f"{error.error} Start its host worker.")
                 except Unreachable:

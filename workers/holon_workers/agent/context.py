@@ -1,13 +1,17 @@
 """Gathering what a model request is made of, from the journal and from the agent's host."""
 
+import contextlib
 from dataclasses import dataclass
+from functools import partial
 from importlib import resources
+
+from cachetools import LRUCache
 
 from holon import briefing, conversation, summaries, tools
 from holon.agents import Agent
 from holon.conversation import Conversation, Round
 from holon.events import Commit, Compacted, Opening, Shown
-from holon.exchange import ModelInfo, Prompt, ToolSpec
+from holon.exchange import Entry, ModelInfo, Prompt, ToolSpec
 from holon.guidance import Guidance, PrepareHome, ReadGuidance, Section
 from holon.jobs import Query, Read
 from holon.mcp import ListMcpTools, McpTools
@@ -17,13 +21,15 @@ from holon.rules.delivery import next_batch
 from holon.rules.work_items import mirror
 from holon.state import State
 from holon.text import clip, size
-from holon.window import LONGEST_HISTORY, Window, prompt_size, tools_size
+from holon.window import LONGEST_HISTORY, Window, entries_size, tools_size
 from holon.world import World
 from holon_bus.bus import Bus, now
 from holon_bus.codec import R
 from holon_workers.agent.archive import Archive
 
 POLICY_BYTES = 3000
+CACHED_ROUND_BYTES = 32 * 2**20
+_ROUND_OVERHEAD = 2000
 
 
 def prompt_file(name: str) -> str:
@@ -43,12 +49,19 @@ class Request:
     """What must be summed up before it can be sent."""
 
 
+def _shown(talk: Conversation, round_: Round, opened: int | None) -> tuple[list[Entry], int]:
+    return (entries := talk.round(round_, opened)), entries_size(entries)
+
+
 class Context:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._system = prompt_file("system")
         self._policy = prompt_file("policy")
         self.archive = Archive(bus)
+        self._rounds: LRUCache[object, tuple[list[Entry], int]] = LRUCache(
+            CACHED_ROUND_BYTES, getsizeof=lambda shown: shown[1] + _ROUND_OVERHEAD
+        )
 
     async def request(
         self,
@@ -101,15 +114,32 @@ class Context:
         talk = Conversation(commits, window, opening.agent_home, images)
         summary = await self._summary(state.agent_id, remembering.summary)
         entries = summaries.shown(summary, window)
-        entries += [entry for round_ in past for entry in talk.round(round_, turn.opened)]
-        entries += talk.told(new.briefing if new else "", shown)
+        # A preview makes up the results that are not in yet.
+        show = _shown if unstored else partial(self._shown_before, state.agent_id)
+        earlier = [show(talk, round_, turn.opened) for round_ in past]
+        told = talk.told(new.briefing if new else "", shown)
         system = (await self.archive.get(opening.system)).decode()
-        prompt = Prompt(system=system, entries=tuple(entries), tools=specs)
+        needed = size(system) + tools_size(specs) + entries_size(entries + told)
+        needed += sum(taken for _, taken in earlier)
+        entries += [entry for of_round, _ in earlier for entry in of_round] + told
+        prompt = Prompt.model_construct(system=system, entries=tuple(entries), tools=specs)
         unseen, draft = turn.rounds > 0, None
         room = window.stretched if unseen and len(past) == 1 else window.room
-        if past and (prompt_size(prompt) > room or len(remembering.history) > LONGEST_HISTORY):
+        if past and (needed > room or len(remembering.history) > LONGEST_HISTORY):
             draft = summaries.draft(remembering.id, past, summary, talk, unseen=unseen)
         return Request(prompt, shown, new, sections, guidance, window, draft)
+
+    def _shown_before(
+        self, agent_id: str, talk: Conversation, round_: Round, opened: int | None
+    ) -> tuple[list[Entry], int]:
+        """A round is shown in the same way in request after request."""
+        how = round_.address == opened, talk.window, talk.agent_home, bool(talk.images)
+        key = agent_id, round_.address, round_.replied.turn_id, *how
+        if (shown := self._rounds.get(key)) is None:
+            shown = _shown(talk, round_, opened)
+            with contextlib.suppress(ValueError):  # Too large to keep.
+                self._rounds[key] = shown
+        return shown
 
     def _policy_section(self, agent: Agent) -> Section:
         rules = tuple(dict.fromkeys(rule for policy in agent.policies for rule in policy.rules))

@@ -3,6 +3,8 @@
 import asyncio
 
 from holon import effects
+from holon.events import MessageAdmitted, Replied, TurnStarted, Woken
+from holon.step import Step
 from holon.views import changed_records
 from holon_bus import layout
 from holon_bus.bus import Alarm, Bus
@@ -10,6 +12,7 @@ from holon_bus.fault_points import reach
 from holon_bus.journal import SNAPSHOT_EVERY, Loaded
 
 _WRITES_AT_ONCE = 50
+_OPENING = (MessageAdmitted, Woken, TurnStarted)
 
 
 async def perform(bus: Bus, loaded: Loaded) -> None:
@@ -40,6 +43,19 @@ async def perform(bus: Bus, loaded: Loaded) -> None:
         await bus.journal.snapshot(state)
 
 
+def can_wait(loaded: Loaded) -> bool:
+    """Whether the commit only begins a turn, so that all its records say is "running"."""
+    commit, turn = loaded.head, loaded.state.turn
+    if not (commit and turn) or commit.effects or loaded.state.commits % SNAPSHOT_EVERY == 0:
+        return False
+    return all(isinstance(e, _OPENING) and e.thread == turn.thread for e in commit.events)
+
+
+def overtakes(step: Step, loaded: Loaded) -> bool:
+    """Whether the step's records replace all of the last commit's, which can then be skipped."""
+    return any(isinstance(event, Replied) for event in step.events) and can_wait(loaded)
+
+
 def must_not_linger(loaded: Loaded) -> bool:
     """Whether repeating the effects days later, when repeats are forgotten, could send twice."""
     pending = loaded.head.effects if loaded.head else ()
@@ -55,5 +71,6 @@ async def _write_records(bus: Bus, loaded: Loaded) -> None:
     others, own = writes[:-1], writes[-1:]
     groups = [others[n : n + _WRITES_AT_ONCE] for n in range(0, len(others), _WRITES_AT_ONCE)]
     for group in (*groups, own):
-        await asyncio.gather(*(b.advance(key, record, state.seq) for b, key, record in group))
+        each = [bucket.advance(key, record, state.seq) for bucket, key, record in group]
+        await (each[0] if len(each) == 1 else asyncio.gather(*each))
         reach("record.after")

@@ -8,7 +8,6 @@ from holon.exchange import Usage
 from holon.inputs import OverBudget
 from holon.policy import Bound
 from holon.state import State
-from holon.views import agent_view
 from holon.work import item_id
 from holon_bus.bus import Bus, now
 
@@ -19,7 +18,7 @@ async def over_budget(bus: Bus, state: State) -> OverBudget | None:
     assert state.turn is not None
     chain = agent.chain(item_id(state.turn.thread))
     has_kin = bool(agent.bounds) or agent.made is not None
-    views = (await bus.agents.all() if has_kin else {}) | {agent.id: agent_view(state)}
+    kin = [v for name, v in (await bus.agents.all()).items() if name != agent.id] if has_kin else []
     items = {item.id: item.usage for item in state.items.values()}
     for bound in agent.bounds:
         key = f"{bound.agent_id}.{bound.work_item_id}"
@@ -27,16 +26,18 @@ async def over_budget(bus: Bus, state: State) -> OverBudget | None:
             items[item.id] = item.usage
 
     def used(bound: Bound, daily: bool) -> Usage:
-        owner = bound.agent_id
+        owner, item = bound.agent_id, bound.work_item_id
         if not daily:
-            paid_for = (v for v in views.values() if v.charged_to.get(owner) == bound.work_item_id)
-            return sum(
-                (v.token_usage for v in paid_for), items.get(bound.work_item_id or "", Usage())
-            )
-        days = [v.today for name, v in views.items() if name == owner or owner in v.charged_to]
-        return sum((u for d in days if d and d.date >= today for u in d.models.values()), Usage())
+            paid_for = [v.token_usage for v in kin if v.charged_to.get(owner) == item]
+            own = [] if owner == agent.id else [state.usage]
+            return sum(paid_for + own, items.get(item or "", Usage()))
+        days = [v.today for v in kin if v.identity.agent_id == owner or owner in v.charged_to]
+        current = (day for day in (*days, state.today) if day and day.date >= today)
+        return sum((usage for day in current for usage in day.models.values()), Usage())
 
     if (over := first_reached(chain, today, used)) is None:
         return None
-    is_there = over.owner in views and views[over.owner].status != "deleted"
+    is_there = over.owner == agent.id or any(
+        view.identity.agent_id == over.owner and view.status != "deleted" for view in kin
+    )
     return OverBudget(over=over, tell=over.owner if is_there else agent.id)

@@ -6,13 +6,14 @@ one bell, which stays unacked, so that a crash rings again.
 """
 
 import asyncio
+import contextlib
 import logging
 import uuid
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from holon.inputs import Input
 from holon.lookups import AnyLookup
-from holon.messages import LANES, Lane
+from holon.messages import Lane
 from holon.records import HolonError, Record
 from holon.rules.decide import Arrival, Result, decide
 from holon.rules.takeovers import runs_alone
@@ -23,15 +24,16 @@ from holon.world import World
 from holon_bus import layout
 from holon_bus.bus import Bus, now
 from holon_bus.codec import Undecodable
-from holon_bus.connection import Unreachable
+from holon_bus.connection import Stored, Unreachable
 from holon_bus.journal import Fenced, Loaded
 from holon_workers.agent import effects
 from holon_workers.agent.activities import Activities
+from holon_workers.agent.bells import Bells
 
 log = logging.getLogger(__name__)
 
 SILENCE_SECONDS = 4
-RING_AGAIN_SECONDS = 0.25
+BELLS_IN_A_CROWD = 32
 BATCH_INPUTS = 500
 BATCH_BYTES = 4 * 2**20
 
@@ -48,35 +50,40 @@ class StillHeld(Record):
     held: bool
 
 
-@dataclass(frozen=True)
-class Bell:
-    lane: Lane
-    verdict: asyncio.Future[float | None]
-
-
 class Runner:
     def __init__(
-        self, bus: Bus, activities: Activities, worker: str, agent_id: str, settled: Loaded | None
+        self,
+        bus: Bus,
+        activities: Activities,
+        worker: str,
+        agent_id: str,
+        settled: Loaded | None,
+        patience: Callable[[], float],
     ) -> None:
+        """`patience` is how long a reply is awaited before the records say that its turn began."""
+        self._patience = patience
         self._bus, self._activities, self._worker = bus, activities, worker
         self.settled = settled
         """The latest commit whose effects this worker knows to be done."""
         self._loaded = settled or Loaded(State(agent_id=agent_id))
         self._claim: Claim | None = None
-        self._bells: dict[int, Bell] = {}
+        self._bells = Bells()
         self._nudged: dict[Lane, int] = {}
         self._running: dict[Want, asyncio.Task[Result]] = {}
         self._news = asyncio.Event()
-        self._letting_go = False
+        self._winding_down = self._letting_go = False
 
     @property
     def _state(self) -> State:
         return self._loaded.state
 
-    def ring(self, lane: Lane, seq: int) -> asyncio.Future[float | None]:
-        self._bells[seq] = bell = Bell(lane, asyncio.get_running_loop().create_future())
+    def ring(self, lane: Lane, bell: Stored, crowded: bool) -> asyncio.Future[float | None]:
+        """`crowded` says that the worker is running out of room for other agents' bells."""
+        verdict = self._bells.add(lane, bell.seq, bell.deliveries)
+        if crowded and len(self._bells) > BELLS_IN_A_CROWD:
+            self._bells.make_room(lane, kept=self._claim.bell if self._claim else None)
         self._news.set()
-        return bell.verdict
+        return verdict
 
     def nudge(self, nudge: Nudge) -> bool:
         if self._claim is None or self._claim.id != nudge.claim_id:
@@ -85,6 +92,10 @@ class Runner:
             self._nudged[lane] = max(seq, self._nudged.get(lane, 0))
         self._news.set()
         return True
+
+    def wind_down(self) -> None:
+        """See the running call through, and leave the next to another worker."""
+        self._winding_down = True
 
     def let_go(self) -> None:
         self._letting_go = True
@@ -111,22 +122,32 @@ class Runner:
             delay = 1
         finally:
             self._claim = None
-            self._run_only({})
+            for task in self._running.values():
+                task.cancel()
             self._activities.gate.leave(self)
-            self._answer(list(self._bells), delay)
+            self._bells.answer(list(self._bells), delay)
 
     async def _cycle(self) -> None:
         self._news.clear()
         if self._claim is None and not await self._may_act():
             return
-        await self._settle()
-        arrivals = await self._read_lanes()
+        await self._settle_unless_deferred()
+        arrivals, world = await asyncio.gather(self._read_lanes(), self._bus.unheld_world())
         results = {want: task.result() for want, task in self._running.items() if task.done()}
         if arrivals or results or self._claim is None:
-            await self._step(arrivals, results)
-        self._ack_covered()
+            await self._step(world, arrivals, results)
+        self._bells.ack_covered(self._state)
         if self._claim and not self._unread_lanes():
-            await self._news.wait()
+            await self._wait_for_news()
+
+    async def _wait_for_news(self) -> None:
+        if self.settled is not self._loaded:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._patience()):
+                    await self._news.wait()
+                    return
+            await self._settle()
+        await self._news.wait()
 
     async def _may_act(self) -> bool:
         """Load the agent, and deal with the bells that call for no commit from this worker."""
@@ -135,7 +156,7 @@ class Runner:
         claim = self._state.claim
         if claim is None:
             await self._settle()
-        self._ack_covered()
+        self._bells.ack_covered(self._state)
         if not self._bells or claim is None or not claim.worker:
             return bool(self._bells)
         asked_about = list(self._bells)
@@ -146,40 +167,50 @@ class Runner:
                 return True
         except Unreachable:
             return True
-        self._answer([seq for seq in asked_about if seq != claim.bell], RING_AGAIN_SECONDS)
-        self._answer([claim.bell], layout.ACK_WAIT)
+        self._bells.answer([claim.bell], layout.ACK_WAIT)
+        self._bells.pass_on(asked_about)
         return False
 
-    async def _step(self, arrivals: list[Arrival], results: dict[Want, Result]) -> None:
-        state, world, at = self._state, await self._bus.unheld_world(), now().astimezone()
+    async def _step(
+        self, world: World, arrivals: list[Arrival], results: dict[Want, Result]
+    ) -> None:
+        state, at = self._state, now().astimezone()
         died = self._claim is None and state.claim is not None and bool(state.claim.worker)
         step = decide(state, at, uuid.uuid4().hex, world, arrivals, results, died)
-        claim = (self._claim or self._new_claim()) if wanted(step.state) else None
+        if not effects.overtakes(step, self._loaded):
+            await self._settle()
+        wants = wanted(step.state)
+        claim = (self._claim or self._new_claim()) if wants else None
+        if claim and self._winding_down and wants.keys().isdisjoint(self._running.keys() - results):
+            claim, wants, self._letting_go = claim.but(worker=""), {}, True
         # The gate comes before the claim, or a crash while queuing would count against this agent.
-        if claim and runs_alone(step.state):
+        if wants and runs_alone(step.state):
             await self._activities.gate.enter_alone(self)
         else:
             self._activities.gate.leave(self)
         await self._commit(step, claim)
         for want in results:
             del self._running[want]
-        self._run_only(wanted(self._state))
-        await self._settle()
+        self._run_only(wants, world)
+        await self._settle_unless_deferred()
 
     def _new_claim(self) -> Claim:
         """It names a bell that nobody can have decided to ack: the old claim's, or a new one."""
         old = self._state.claim
-        fresh = (seq for seq, bell in self._bells.items() if not self._state.covers(bell.lane, seq))
+        fresh = self._bells.uncovered(self._state)
         bell = old.bell if old and old.bell in self._bells else max(fresh)
         return Claim(worker=self._worker, id=uuid.uuid4().hex, bell=bell)
 
     async def _commit(self, step: Step, claim: Claim | None) -> None:
         self._claim = self._claim or claim  # A nudge can come as soon as the commit is stored.
         try:
-            self._loaded = await self._bus.journal.append(self._state, step.commit(claim))
+            self._loaded = await self._bus.journal.append(
+                self._state, step.commit(claim), step.state
+            )
+            self._activities.thinking.context.archive.remember(self._loaded)
         finally:
             stored = self._state.claim
-            self._claim = stored if stored == self._claim else None
+            self._claim = stored if stored and stored.worker and stored == self._claim else None
 
     async def _settle(self) -> None:
         """Perform the latest commit's effects, which the next commit will take as done."""
@@ -190,16 +221,15 @@ class Runner:
             await self._commit(self._empty_step(), None)
         self.settled = self._loaded
 
+    async def _settle_unless_deferred(self) -> None:
+        if not (self._claim and effects.can_wait(self._loaded)):
+            await self._settle()
+
     def _empty_step(self) -> Step:
         return Step(self._state, now(), uuid.uuid4().hex, World())
 
     def _unread_lanes(self) -> dict[Lane, int]:
-        rung = dict(self._nudged)
-        for seq, bell in self._bells.items():
-            rung[bell.lane] = max(seq, rung.get(bell.lane, 0))
-        return {
-            lane: rung[lane] for lane in LANES if not self._state.covers(lane, rung.get(lane, 0))
-        }
+        return self._bells.unread(self._state, self._nudged)
 
     async def _read_lanes(self) -> list[Arrival]:
         arrivals: list[Arrival] = []
@@ -220,20 +250,10 @@ class Runner:
                     arrivals.append(Arrival(lane, seq, f"{error} It is kept as the blob {kept}."))
         return arrivals
 
-    def _run_only(self, wants: dict[Want, AnyLookup | None]) -> None:
+    def _run_only(self, wants: dict[Want, AnyLookup | None], world: World) -> None:
         for want in self._running.keys() - wants.keys():
             self._running.pop(want).cancel()
         for want in wants.keys() - self._running.keys():
-            activity = self._activities.perform(self._loaded, wants[want])
+            activity = self._activities.perform(self._state, wants[want], world)
             self._running[want] = task = asyncio.create_task(activity)
             task.add_done_callback(lambda _: self._news.set())
-
-    def _ack_covered(self) -> None:
-        kept = self._state.claim.bell if self._state.claim else None
-        covered = [seq for seq, bell in self._bells.items() if self._state.covers(bell.lane, seq)]
-        self._answer([seq for seq in covered if seq != kept], None)
-
-    def _answer(self, seqs: list[int], verdict: float | None) -> None:
-        for seq in seqs:
-            if (bell := self._bells.pop(seq, None)) and not bell.verdict.done():
-                bell.verdict.set_result(verdict)

@@ -30,12 +30,11 @@ class Thinking:
         limits = await self._models.describe(settings, model or None)
         return await self.context.request(state, world, limits, refused, unstored)
 
-    async def think(self, state: State) -> Result:
+    async def think(self, state: State, world: World) -> Result:
         assert state.turn is not None
         if over := await over_budget(self._bus, state):
             return over
-        world, parked = await self._bus.world(), state.parked
-        settings = world.settings
+        settings, parked = world.settings, state.parked
         model = state.model(state.turn.thread)
         if parked and parked.fingerprint == self._models.fingerprint(settings, model):
             return Failure(kind="setup", text=parked.text, fingerprint=parked.fingerprint)

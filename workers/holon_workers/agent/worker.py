@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import logging
 import uuid
 
@@ -28,7 +29,11 @@ from holon_workers.serving import until
 log = logging.getLogger(__name__)
 
 CACHED_AGENTS = 1000
-DRAIN_SECONDS = 2
+HELD_BELLS = 4096
+DRAIN_SECONDS = 12
+LET_GO_SECONDS = 2
+OBJECTS_BETWEEN_COLLECTIONS = 50_000
+"""At Python's 700, a burst of wakes spends a fifth of its time in the garbage collector."""
 
 
 class AgentWorker:
@@ -38,17 +43,18 @@ class AgentWorker:
         self._activities = Activities(bus, home, models)
         self._runners: dict[str, tuple[Runner, asyncio.Task[None]]] = {}
         self._settled: LRUCache[str, Loaded] = LRUCache(CACHED_AGENTS)
+        self._doorbell = Consumer(bus.connection, layout.DOORBELL, self._ring, HELD_BELLS)
 
     async def run(self, stop: asyncio.Event) -> None:
-        doorbell = Consumer(self._bus.connection, layout.DOORBELL, self._ring)
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
         previewing = functools.partial(preview, self._bus, self._activities.thinking)
         try:
             async with (
                 self._bus.answering(layout.claims(self._id), Nudge, self._nudged),
                 self._bus.answering(layout.PREVIEWS, AskPreview, previewing),
-                until(stop, doorbell.run()),
+                until(stop, self._doorbell.run()),
             ):
-                doorbell.stop_taking()
+                self._doorbell.stop_taking()
                 await self._drain()
         finally:
             for _, task in self._runners.values():
@@ -63,9 +69,13 @@ class AgentWorker:
         reach("bell.taken")
         if agent_id not in self._runners:
             known = self._settled.pop(agent_id, None)
-            runner = Runner(self._bus, self._activities, self._id, agent_id, known)
+            runner = Runner(self._bus, self._activities, self._id, agent_id, known, self._patience)
             self._runners[agent_id] = runner, asyncio.create_task(self._drive(agent_id, runner))
-        return await self._runners[agent_id][0].ring(lane, bell.seq)
+        return await self._runners[agent_id][0].ring(lane, bell, self._doorbell.is_crowded)
+
+    def _patience(self) -> float:
+        """A busy worker waits longer, and so saves more writes that would be replaced at once."""
+        return min(0.01 * len(self._runners), 1)
 
     async def _drive(self, agent_id: str, runner: Runner) -> None:
         try:
@@ -80,15 +90,12 @@ class AgentWorker:
         return StillHeld(held=entry is not None and entry[0].nudge(nudge))
 
     async def _drain(self) -> None:
-        """Let calls that are about to end do so, then hand the rest over with no crash counted."""
-        await self._wait_for_runners()
-        for runner, _ in self._runners.values():
-            runner.let_go()
-        await self._wait_for_runners()
-
-    async def _wait_for_runners(self) -> None:
-        if tasks := [task for _, task in self._runners.values()]:
-            await asyncio.wait(tasks, timeout=DRAIN_SECONDS)
+        """Let running calls end, which are paid for. Then hand over, with no crash counted."""
+        for ask, seconds in ((Runner.wind_down, DRAIN_SECONDS), (Runner.let_go, LET_GO_SECONDS)):
+            for runner, _ in self._runners.values():
+                ask(runner)
+            if tasks := [task for _, task in self._runners.values()]:
+                await asyncio.wait(tasks, timeout=seconds)
 
 
 def _is_agent_id(text: str) -> bool:

@@ -8,25 +8,43 @@ import contextlib
 from collections.abc import AsyncIterator
 from functools import partial
 
+from cachetools import LRUCache
+
 from holon.guidance import FindTemplate, Guidance, MirrorPlan, ReadGuidance, RetireHome
 from holon.jobs import Outcome
 from holon.library import Request
+from holon.policy import Confinement
 from holon_bus import layout
 from holon_bus.bus import Bus
 from holon_bus.home import Home
 from holon_workers.host.files.encoding import shown
 from holon_workers.host.guidance import homes, plans, requests, sections
 from holon_workers.host.handlers import Handlers
-from holon_workers.host.library import templates, texts
+from holon_workers.host.library import stamps, templates, texts
 from holon_workers.host.once import Begin
 from holon_workers.host.paths import Place
 
 MAX_PROBLEMS = 100
+_kept: LRUCache[object, tuple[Confinement | None, stamps.Stamps, Outcome]] = LRUCache(500)
 
 
 async def read_guidance(place: Place, query: ReadGuidance) -> Outcome:
+    """Every turn asks, and gathering it takes ten times as long as seeing that nothing changed."""
+    key = place.home, place.agent_id, place.root, query
+    confinement, read_from, outcome = _kept.get(key, (None, None, Outcome()))
+    if (
+        read_from
+        and confinement == place.confinement
+        and await asyncio.to_thread(read_from.still_hold)
+    ):
+        return outcome
     async with homes.held(place):
-        return Outcome(data=(await asyncio.to_thread(_guidance, place, query)).model_dump())
+        with stamps.taking() as read_from:
+            guidance = await asyncio.to_thread(_guidance, place, query)
+    outcome = Outcome(data=guidance.model_dump())
+    if read_from.telling and not guidance.problems and guidance.edited_plan is None:
+        _kept[key] = place.confinement, read_from, outcome
+    return outcome
 
 
 def _guidance(place: Place, query: ReadGuidance) -> Guidance:

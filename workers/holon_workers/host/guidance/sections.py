@@ -8,7 +8,7 @@ from pathlib import Path
 from holon.guidance import Section
 from holon.text import headline
 from holon_workers.host.guidance.fitting import Part, fit
-from holon_workers.host.library import skills, texts
+from holon_workers.host.library import skills, stamps, texts
 from holon_workers.host.paths import Place
 
 INTRODUCTION = Path(__file__).with_name("home.md").read_text(encoding="utf-8").strip()
@@ -84,6 +84,7 @@ def _files(place: Place, folder: Path, depth: int, problems: list[str]) -> Itera
         for path in (
             folder / name for name in texts.names(folder, place) if not name.startswith(".")
         ):
+            stamps.note(path)
             if path.is_file():
                 yield path
             elif depth > 1 and not path.is_symlink():

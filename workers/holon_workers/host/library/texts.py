@@ -13,6 +13,7 @@ from holon.records import HolonError
 from holon_workers.host.failures import EXPECTED, failure
 from holon_workers.host.files import direct
 from holon_workers.host.files.encoding import BOM, shown, text_encoding
+from holon_workers.host.library import stamps
 from holon_workers.host.paths import Place
 
 WHOLE_BYTES = 1_000_000
@@ -38,6 +39,7 @@ def names(folder: Path, place: Place | None = None) -> list[str]:
 
 def find(folder: Path, name: str) -> Path | None:
     """The entry with this lower- or upper-case name, else with the same in another case."""
+    stamps.note(folder)
     if os.path.lexists(exact := folder / name):
         return exact
     return next((folder / n for n in names(folder) if n.lower() == name.lower()), None)
@@ -68,6 +70,7 @@ def plain_lines(text: str) -> str:
 
 
 def _real(path: Path, place: Place | None) -> Path:
+    stamps.note(path)
     return place.resolve(path) if place else Path(os.path.realpath(path))
 
 

@@ -1,0 +1,1 @@
+"""Benchmarks. `scripts/bench` runs them all and prints the table of docs/performance.md."""

@@ -1,0 +1,156 @@
+"""A whole Holon in a temporary home, whose agent worker can run in the benchmark's own process."""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from holon.exchange import Call, Prompt, Reply, Usage
+from holon.inputs import WorkFields
+from holon.settings import Settings
+from holon_bus.bus import Bus
+from holon_bus.client import Client
+from holon_bus.config_files import load_settings, set_setting
+from holon_bus.home import Home
+from holon_bus.server.binary import find_server
+from holon_bus.server.embedded import prepare_server
+from holon_workers.agent.models import Models
+from holon_workers.agent.worker import AgentWorker
+
+T = TypeVar("T")
+
+MODEL = "bench/model"
+NOWHERE = "http://127.0.0.1:9"
+TEXT = "x" * 200
+_SLEEPER = re.compile(r"sleeper-(\d+)")
+
+
+def sleeper_of(system_prompt: str) -> int:
+    found = _SLEEPER.search(system_prompt)
+    assert found is not None
+    return int(found[1])
+
+
+def wait_again(sleeper: int) -> Call:
+    arguments = {"wake": "external", "reason": "The next event.", "resource": f"bench:{sleeper}"}
+    return Call(id=f"call_{uuid.uuid4().hex}", name="WaitFor", arguments=json.dumps(arguments))
+
+
+class InstantModels(Models):
+    """The model as a function that returns at once. All before and after it is the product's."""
+
+    def __init__(self, home: Home, called: Callable[[int], Call | None]) -> None:
+        super().__init__(home)
+        self._called = called
+
+    async def complete(self, prompt: Prompt, settings: Settings, **_: Any) -> Reply:
+        call = self._called(sleeper := sleeper_of(prompt.system)) or wait_again(sleeper)
+        return Reply(model=MODEL, calls=(call,), usage=Usage(input_tokens=1, calls=1))
+
+
+class Rig:
+    def __init__(self, folder: Path, model_url: str) -> None:
+        self.home = Home(folder / "holon")
+        self.processes: dict[str, subprocess.Popen[bytes]] = {}
+        self.items: dict[int, str] = {}
+        (folder / "user").mkdir()
+        kept = {name: os.environ[name] for name in ("PATH", "LANG") if name in os.environ}
+        self.env = kept | {"HOLON_HOME": str(self.home.path), "HOME": str(folder / "user")}
+        endpoint = {"transport": "openai_chat_completions", "credential_source": "none"}
+        for key, value in {
+            "providers.bench": endpoint | {"base_url": model_url},
+            "model.default": MODEL,
+            "github.api_url": NOWHERE,
+            "bus.server_binary": str(find_server()),
+        }.items():
+            set_setting(self.home, key, value)
+
+    def start(self, name: str, *command: str) -> None:
+        with (self.home.folder("logs") / f"{name}.log").open("ab") as log:
+            self.processes[name] = subprocess.Popen(
+                command, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+
+    def start_role(self, role: str) -> None:
+        self.start(role, sys.executable, "-m", "holon_gateways.daemon.roles", role, "--port", "0")
+
+    def end(self, name: str) -> None:
+        process = self.processes.pop(name)
+        process.kill()
+        process.wait()
+
+    @contextlib.asynccontextmanager
+    async def running(self, *roles: str) -> AsyncIterator[Client]:
+        """The embedded bus as the daemon sets it up, and these roles as processes."""
+        server = prepare_server(self.home, find_server())
+        self.url = server.url
+        try:
+            self.start("bus", *server.command)
+            await eventually(lambda: asyncio.to_thread(server.answers))
+            async with Client.connect(server.url) as client:
+                await client.bus.publish_settings(load_settings(self.home))
+                for role in roles:
+                    self.start_role(role)
+                yield client
+        finally:
+            for name in reversed(list(self.processes)):
+                self.end(name)
+
+    @contextlib.asynccontextmanager
+    async def agent_worker(self, models: Models) -> AsyncIterator[AgentWorker]:
+        """A new one, with empty caches."""
+        stop = asyncio.Event()
+        async with Bus.connect(self.url) as bus, asyncio.TaskGroup() as group:
+            group.create_task((worker := AgentWorker(bus, self.home, models)).run(stop))
+            yield worker
+            stop.set()
+
+    async def put_to_sleep(self, client: Client, sleepers: Iterable[int]) -> None:
+        """Each is an agent with one WorkItem, which its model has wait for a resource."""
+
+        async def make(sleeper: int) -> None:
+            await client.agents.create(name := f"sleeper-{sleeper}")
+            item = await client.work.create(name, WorkFields(objective="Deal with each event."))
+            self.items[sleeper] = item.id
+
+        await side_by_side(make, sleepers)
+        await all_asleep(client)
+
+    def prompt(self, client: Client, sleeper: int) -> Awaitable[object]:
+        return client.agents.prompt(f"sleeper-{sleeper}", TEXT, work_item_id=self.items[sleeper])
+
+
+@contextlib.contextmanager
+def rig(model_url: str = NOWHERE) -> Iterator[Rig]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield Rig(Path(folder).resolve(), model_url)
+
+
+async def all_asleep(client: Client) -> None:
+    """A bell leaves the inbox last of all, once its item's record says that it waits again."""
+    while (await client.bus.connection.api("STREAM.INFO.HOLON_INBOX"))["state"]["messages"]:
+        await asyncio.sleep(0.005)
+
+
+async def eventually(holds: Callable[[], Awaitable[object]]) -> None:
+    async with asyncio.timeout(120):
+        while not await holds():
+            await asyncio.sleep(0.02)
+
+
+async def side_by_side(do: Callable[[T], Awaitable[object]], things: Iterable[T]) -> None:
+    left = iter(things)
+
+    async def work() -> None:
+        for thing in left:
+            await do(thing)
+
+    await asyncio.gather(*(work() for _ in range(32)))

@@ -1,0 +1,89 @@
+"""What one agent worker owes to all of its agents, with the worker in the test's own process."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from benchmarks.rig import InstantModels, all_asleep, rig, side_by_side
+from holon.events import MessageAdmitted, Replied, TakenOver
+from holon.exchange import Call
+from holon.records import HolonError
+from holon_bus.client import agents
+from holon_workers.agent import runner, worker
+from support.waiting import eventually
+
+
+@pytest.fixture
+async def two():
+    """Two sleeping agents, and no agent worker."""
+    with rig() as made:
+        async with made.running("host") as made.client:
+            async with made.agent_worker(InstantModels(made.home, lambda _: None)):
+                await made.put_to_sleep(made.client, range(2))
+                await made.client.agents.control("sleeper-0", "stop")
+            yield made
+
+
+async def journal(client, agent_id, kind):
+    commits = [entry.commit async for entry in client.bus.journal.forwards(agent_id, 0)]
+    return [event for commit in commits for event in commit.events if isinstance(event, kind)]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_a_flood_for_one_agent_keeps_no_other_waiting(two, monkeypatch, workers):
+    monkeypatch.setattr(worker, "HELD_BELLS", 128)
+    monkeypatch.setattr(runner, "BATCH_INPUTS", 1)
+    client, flood, called = two.client, 1000, asyncio.Event()
+    await side_by_side(lambda n: client.agents.enqueue("sleeper-0", f"n{n}"), range(flood))
+    await two.prompt(client, 1)
+    models = InstantModels(two.home, lambda _: called.set())
+    async with contextlib.AsyncExitStack() as stack:
+        for _ in range(workers):
+            await stack.enter_async_context(two.agent_worker(models))
+        await called.wait()
+        assert (await client.agents.status("sleeper-0")).pending < flood / 2
+        await all_asleep(client)
+    texts = [event.message.text for event in await journal(client, "sleeper-0", MessageAdmitted)]
+    assert sorted(text for text in texts if text[0] == "n") == sorted(f"n{n}" for n in range(flood))
+
+
+async def test_unread_messages_have_a_limit_that_spares_the_operator(two, monkeypatch):
+    monkeypatch.setattr(agents, "MAX_UNREAD", 1)
+    client = two.client
+    async with two.agent_worker(InstantModels(two.home, lambda _: None)):
+        await client.agents.enqueue("sleeper-0", "The first.")
+        await all_asleep(client)
+        with pytest.raises(HolonError, match="1 unread messages") as refused:
+            await client.agents.enqueue("sleeper-0", "One too many.")
+        assert refused.value.code == "busy"
+        assert (await two.prompt(client, 0)).ok
+
+
+async def test_a_worker_that_is_told_to_stop_sees_its_call_through_and_starts_no_other(two):
+    client, calls, may_answer = two.client, [], asyncio.Event()
+
+    class Slow(InstantModels):
+        async def complete(self, *args, **options):
+            calls.append(await super().complete(*args, **options))
+            await may_answer.wait()
+            return calls[-1]
+
+    async def answer_once_it_drains():
+        await eventually(lambda: any(r._winding_down for r, _ in first._runners.values()))
+        may_answer.set()
+
+    earlier = len(await journal(client, "sleeper-1", Replied))
+    goes_on = Call(id="call_1", name="NoSuchTool", arguments="{}")
+    async with two.agent_worker(Slow(two.home, lambda _: goes_on)) as first:
+        await two.prompt(client, 1)
+        await eventually(lambda: calls)
+        answering = asyncio.create_task(answer_once_it_drains())
+    await answering
+    assert [e.reply for e in await journal(client, "sleeper-1", Replied)][earlier:] == calls
+    assert len(calls) == 1
+    async with two.agent_worker(InstantModels(two.home, lambda _: None)):
+        await all_asleep(client)
+    assert (await client.work.get(two.items[1])).activity == "waiting"
+    assert not await journal(client, "sleeper-1", TakenOver)

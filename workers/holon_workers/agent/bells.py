@@ -1,0 +1,58 @@
+"""The bells of one agent in one worker's hands. A bell is an unacked inbox message."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from holon.messages import LANES, Lane
+from holon.state import State
+from holon_bus import layout
+
+SOON = 0.25
+
+
+@dataclass(frozen=True)
+class Bell:
+    lane: Lane
+    rings: int
+    verdict: asyncio.Future[float | None]
+    """None acks it; seconds have it ring again."""
+
+
+class Bells(dict[int, Bell]):
+    """By sequence, in the order in which they came."""
+
+    def add(self, lane: Lane, seq: int, rings: int) -> asyncio.Future[float | None]:
+        self[seq] = bell = Bell(lane, rings, asyncio.get_running_loop().create_future())
+        return bell.verdict
+
+    def uncovered(self, state: State) -> list[int]:
+        return [seq for seq, bell in self.items() if not state.covers(bell.lane, seq)]
+
+    def unread(self, state: State, also: dict[Lane, int]) -> dict[Lane, int]:
+        """How far each lane has rung, where that is past its cursor."""
+        rung = dict(also)
+        for seq, bell in self.items():
+            rung[bell.lane] = max(seq, rung.get(bell.lane, 0))
+        return {lane: rung[lane] for lane in LANES if not state.covers(lane, rung.get(lane, 0))}
+
+    def ack_covered(self, state: State) -> None:
+        kept = state.claim.bell if state.claim else None
+        self.answer([s for s, b in self.items() if state.covers(b.lane, s) and s != kept], None)
+
+    def pass_on(self, seqs: Iterable[int]) -> None:
+        """Ever more slowly, or a flood for one agent would go round and keep all others out."""
+        for seq in seqs:
+            if bell := self.get(seq):
+                self.answer([seq], min(SOON * bell.rings**2, layout.ACK_WAIT))
+
+    def make_room(self, lane: Lane, kept: int | None) -> None:
+        """Hand back the lane's earliest bell. Its latest has the whole lane read all the same."""
+        seqs = [seq for seq, bell in self.items() if bell.lane == lane and seq != kept]
+        if len(seqs) > 1:
+            self.answer([min(seqs)], layout.ACK_WAIT)
+
+    def answer(self, seqs: Iterable[int], verdict: float | None) -> None:
+        for seq in seqs:
+            if (bell := self.pop(seq, None)) is not None and not bell.verdict.done():
+                bell.verdict.set_result(verdict)

@@ -1,0 +1,55 @@
+"""Which files and folders a result was made from, so that it is kept while they are the same."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from contextvars import ContextVar
+from pathlib import Path
+
+_SECOND = 10**9
+_TICK, _COARSE_TICK = _SECOND // 20, 2 * _SECOND
+
+Stamp = tuple[int, ...]
+
+
+class Stamps:
+    def __init__(self) -> None:
+        self._seen: dict[str, Stamp] = {}
+        self.telling = True
+        """False if one changed so lately that a further change might not show in its times."""
+
+    def add(self, path: str) -> None:
+        if stamp := self._seen.setdefault(path, _stamp(path)):
+            changed = stamp[-1]
+            tick = _TICK if changed % _SECOND else _COARSE_TICK
+            self.telling &= time.time_ns() - changed > tick
+
+    def still_hold(self) -> bool:
+        return all(_stamp(path) == stamp for path, stamp in self._seen.items())
+
+
+_taking: ContextVar[Stamps | None] = ContextVar("stamps", default=None)
+
+
+@contextlib.contextmanager
+def taking() -> Iterator[Stamps]:
+    token = _taking.set(stamps := Stamps())
+    try:
+        yield stamps
+    finally:
+        _taking.reset(token)
+
+
+def note(path: Path) -> None:
+    """Call it before the path is read."""
+    if stamps := _taking.get():
+        stamps.add(str(path))
+
+
+def _stamp(path: str) -> Stamp:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return ()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
