@@ -67,6 +67,7 @@ BUCKETS: dict[str, float | None] = {
     "polling": None,
     "notify": None,
     "notifier": None,
+    "observe": None,
     "tokens": None,
     "settings": None,
     "receipts": 7 * DAY,
