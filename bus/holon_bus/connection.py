@@ -88,7 +88,7 @@ class _Nats(Nats):
             timer = loop.call_later(timeout, _expire, answer)
             try:
                 await self.publish(subject, payload, reply, headers)
-                message = await answer
+                message: Msg = await answer
             finally:
                 timer.cancel()
                 del self._awaited[reply]
@@ -227,7 +227,9 @@ class Connection:
     async def scan(self, stream: str, subject: str, after: int = 0) -> list[Stored]:
         """All that is stored after a sequence: a few by single reads, more in bulk."""
         found: list[Stored] = []
-        in_bulk_from = _SINGLE_READS
+        # A work queue allows no second consumer.
+        is_queue = layout.STREAMS.get(stream, {}).get("retention") == "workqueue"
+        in_bulk_from = math.inf if is_queue else _SINGLE_READS
         while stored := await self.next(stream, subject, found[-1].seq if found else after):
             found.append(stored)
             if len(found) >= in_bulk_from:
