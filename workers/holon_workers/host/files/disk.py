@@ -13,6 +13,7 @@ from holon.records import HolonError
 from holon_workers.host.files import direct
 
 EDIT_BYTES = 32_000_000
+SPARE = ".holon-"
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,11 @@ def load(path: Path) -> File | None:
     return File(direct.read(path, EDIT_BYTES), stat.S_IMODE(status.st_mode), owner=owner)
 
 
-def commit(files: Mapping[Path, File | None]) -> None:
-    """None removes a file. All is written aside first, and undoing needs no space on the disk."""
+def commit(files: Mapping[Path, File | None], tag: str = "") -> None:
+    """None removes a file. All is written aside first, and undoing needs no space on the disk.
+
+    What a crash leaves aside has a name that starts with `SPARE` and the tag.
+    """
     spares: list[Path] = []
     undo: list[Callable[[], object]] = []
 
@@ -52,7 +56,7 @@ def commit(files: Mapping[Path, File | None]) -> None:
         """An unused name nearby, in a folder that exists and will stay."""
         top = next((above for above in reversed(path.parents) if above in files), path)
         folder = next(above for above in top.parents if above.is_dir())
-        spares.append(folder / f".holon-{secrets.token_hex(6)}")
+        spares.append(folder / f"{SPARE}{tag}{secrets.token_hex(6)}")
         return spares[-1]
 
     path = None
