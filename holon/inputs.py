@@ -154,6 +154,15 @@ class Recheck(Record):
     kind: Literal["recheck"] = "recheck"
 
 
+class Restored(Record):
+    """The agent comes out of a backup. The homes are those of its host, if that is known."""
+
+    kind: Literal["restored"] = "restored"
+    cut_at: datetime
+    old_home: str = ""
+    new_home: str = ""
+
+
 class Command(Record):
     """An operator's request, whose acceptance or refusal the journal records."""
 
@@ -291,6 +300,7 @@ Body = (
     | JobDone
     | Tick
     | Recheck
+    | Restored
     | CreateAgent
     | Control
     | SetModel

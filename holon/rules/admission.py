@@ -18,6 +18,7 @@ from holon.rules import (
     following,
     lifecycle,
     parking,
+    restores,
     tasks,
     turns,
     workspaces,
@@ -91,6 +92,10 @@ def _take(step: Step, lane: Lane, given: inputs.Input) -> None:
             deadlines.ring(step, at, given.events_seq)
         case inputs.Recheck():
             parking.look_again(step)
+        case inputs.Restored() if given.origin.kind == "runtime":
+            restores.take_in(step, body)
+        case inputs.Restored():
+            raise HolonError("forbidden", "Only a restore says that there was one.")
         case _:
             subject = commands.obey(step, given)
             accepted = CommandAccepted(

@@ -1,0 +1,188 @@
+"""The backup file: a ZIP whose last member, the manifest, describes and sums all the others."""
+
+import contextlib
+import hashlib
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Annotated, Any, Literal, NamedTuple
+
+import msgpack
+from pydantic import Field, TypeAdapter, ValidationError
+
+from holon.records import HolonError, Record, explain
+from holon.text import headline
+from holon_bus import codec
+
+FORMAT = 1
+MANIFEST, FAILURE = "manifest.json", "failure.txt"
+CHUNK = 2**20
+_LONGEST_MANIFEST = 256 * 2**20
+_UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError)
+
+Seq = Annotated[int, Field(ge=0, lt=2**62)]
+
+
+class Message(NamedTuple):
+    seq: Seq
+    subject: Annotated[str, Field(pattern=r"^[^\s*>]+$")]
+    headers: dict[str, str]
+    data: bytes
+
+
+class Stream(Record):
+    last_seq: Seq = 0
+    members: tuple[str, ...] = ()
+
+
+class Host(Record):
+    home: str
+    member: str
+    notes: tuple[str, ...] = ()
+    """What could not be copied as it was."""
+
+
+class Manifest(Record):
+    kind: Literal["holon-backup"] = "holon-backup"
+    format: int = FORMAT
+    record_format: int = codec.FORMAT
+    holon_version: str
+    cut_at: datetime
+    held_seconds: float
+    keys: bool
+    agents: tuple[str, ...]
+    """Those with a journal at the cut."""
+    routed: Seq
+    """Every event up to this one had been routed."""
+    streams: dict[str, Stream]
+    hosts: dict[str, Host]
+    hosts_left_out: tuple[str, ...] = ()
+    set_again: tuple[str, ...] = ()
+    """What was left out for its secret."""
+    sha256: dict[str, str] = {}
+
+
+class Writer:
+    """Writes forwards only. What it has made waits in `spill` until it is drained."""
+
+    def __init__(self, spill: IO[bytes]) -> None:
+        self._spill, self._sums = spill, dict[str, Any]()
+        self._zip = zipfile.ZipFile(self, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
+        self._member: IO[bytes] | None = None
+
+    def add(self, name: str, data: bytes) -> None:
+        """Begin a member, or go on with the latest."""
+        if name not in self._sums:
+            self._end_member()
+            self._member = self._zip.open(name, "w", force_zip64=True)
+            self._sums[name] = hashlib.sha256()
+        assert self._member is not None
+        self._member.write(data)
+        self._sums[name].update(data)
+
+    def finish(self, manifest: Manifest) -> None:
+        sums = {name: digest.hexdigest() for name, digest in self._sums.items()}
+        self.add(MANIFEST, manifest.but(sha256=sums).model_dump_json(indent=1).encode())
+        self.close()
+
+    def drain(self) -> Iterator[bytes]:
+        self._spill.seek(0)
+        yield from iter(lambda: self._spill.read(CHUNK), b"")
+        self._spill.seek(0)
+        self._spill.truncate()
+
+    def write(self, data: bytes, /) -> int:
+        return self._spill.write(data)
+
+    def flush(self) -> None:
+        self._spill.flush()
+
+    def close(self) -> None:
+        self._end_member()
+        self._zip.close()
+
+    def _end_member(self) -> None:
+        if self._member:
+            self._member.close()
+
+
+class Archive:
+    """A backup whose checksums hold."""
+
+    _shape = TypeAdapter(Message)
+
+    def __init__(self, members: zipfile.ZipFile) -> None:
+        self._zip = members
+        self.manifest = manifest = self._read_manifest()
+        named = {member for stream in manifest.streams.values() for member in stream.members}
+        named |= {host.member for host in manifest.hosts.values()}
+        if sorted(members.namelist()) != sorted({*manifest.sha256, *named, MANIFEST}):
+            raise ValueError("its members are not those that its manifest lists")
+        for name in {*manifest.sha256, *named}:
+            with self.open(name) as member:
+                if hashlib.file_digest(member, "sha256").hexdigest() != manifest.sha256.get(name):
+                    raise ValueError(f"{name} does not match its checksum")
+
+    def open(self, name: str) -> io.BufferedIOBase:
+        member = self._zip.open(name)
+        assert isinstance(member, io.BufferedIOBase)
+        return member
+
+    def messages(self, stream: str) -> Iterator[Message]:
+        described, last = self.manifest.streams.get(stream, Stream()), 0
+        for name in described.members:
+            with self.open(name) as member:
+                unpacker = msgpack.Unpacker(member)
+                for fields in unpacker:
+                    message = self._shape.validate_python(fields)
+                    if not last < message.seq <= described.last_seq:
+                        raise ValueError(f"{name} is out of order")
+                    last = message.seq
+                    yield message
+                if unpacker.tell() != self._zip.getinfo(name).file_size:
+                    raise ValueError(f"{name} ends within a message")
+
+    def _read_manifest(self) -> Manifest:
+        names = self._zip.namelist()
+        if FAILURE in names:
+            with self.open(FAILURE) as member:
+                cause = member.read(2000).decode(errors="replace")
+            raise HolonError("unavailable", f"The backup was not finished. {cause}")
+        if MANIFEST not in names:
+            raise ValueError("it has no manifest")
+        with self.open(MANIFEST) as member:
+            fields = json.loads(member.read(_LONGEST_MANIFEST))
+        if not isinstance(fields, dict) or fields.get("kind") != "holon-backup":
+            raise ValueError("its manifest is not Holon's")
+        for name, known in (("format", FORMAT), ("record_format", codec.FORMAT)):
+            if type(found := fields.get(name)) is not int or found < 1:
+                raise ValueError(f"its manifest has no {name}")
+            if found > known:
+                text = f"The backup has {name} {found}, and this Holon reads up to {known}."
+                version = headline(str(fields.get("holon_version")), 40)
+                raise HolonError("conflict", text, f"Restore it with Holon {version} or later.")
+        return Manifest.model_validate(fields)
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Archive]:
+    with path.open("rb") as file:
+        with refusing_damage():
+            if not zipfile.is_zipfile(file):
+                raise ValueError("it is cut short, or no backup at all")
+            archive = Archive(zipfile.ZipFile(file))
+        yield archive
+
+
+@contextlib.contextmanager
+def refusing_damage() -> Iterator[None]:
+    try:
+        yield
+    except (*_UNREADABLE, msgpack.UnpackException) as error:
+        cause = explain(error.errors()) if isinstance(error, ValidationError) else str(error)
+        text = f"The backup is damaged: {headline(cause or type(error).__name__, 300)}."
+        raise HolonError("invalid", text, "Nothing was changed.") from None

@@ -1,0 +1,37 @@
+"""From a restore until the first `holon resume`, nothing reaches outside.
+
+A pause alone stops only models and their calls. Jobs, polling, acks and notifications go on
+through one, and after a restore they could repeat or disturb what the original system does.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Literal
+
+from holon.records import HolonError, Record
+from holon_bus.buckets import Bucket
+from holon_bus.bus import Bus
+
+KEY = "restore"
+
+
+class Restore(Record):
+    stage: Literal["unfinished", "finished"]
+
+
+def marks(bus: Bus) -> Bucket[Restore]:
+    return Bucket(bus.connection, bus.codec, "settings", Restore)
+
+
+async def once_resumed(bus: Bus, loop: Callable[[], Awaitable[None]]) -> None:
+    """Run the loop, which on a system that was not just restored is at once."""
+    while True:
+        with contextlib.suppress(HolonError):  # The bus is away.
+            if (mark := await marks(bus).get(KEY)) is None:
+                break
+            if mark.stage == "finished" and not (await bus.world()).paused:
+                await marks(bus).change(KEY, lambda _: None)
+                break
+        await asyncio.sleep(0.2)
+    await loop()

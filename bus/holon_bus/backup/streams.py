@@ -1,0 +1,141 @@
+"""Reading a whole stream with its headers, and storing it again under the same sequences."""
+
+import asyncio
+import contextlib
+import json
+import uuid
+from collections.abc import AsyncIterator, Iterable
+from datetime import UTC, datetime, timedelta
+
+from nats.aio.msg import Msg
+
+from holon.records import HolonError
+from holon_bus import layout
+from holon_bus.backup.archive import Message
+from holon_bus.connection import TIMEOUT, Connection, Stored
+
+BLOBS = f"OBJ_{layout.BLOBS}"
+GAP_SUBJECTS = {
+    layout.INBOX: "holon.in.-.gap",
+    layout.JOURNAL: layout.journal("-"),
+    layout.EVENTS: layout.events("-"),
+    layout.INDEX: "holon.index.-",
+}
+"""For the streams whose sequences other records name: a subject that no valid name gives."""
+_BULK, _BULK_BYTES = 2000, 4 * 2**20
+_SINGLE_READS = 4
+_IN_FLIGHT = 500
+_PATIENCE = 120
+
+
+def all_streams() -> list[str]:
+    return [*layout.STREAMS, *(f"KV_{bucket}" for bucket in layout.BUCKETS), BLOBS]
+
+
+def is_queue(stream: str) -> bool:
+    return layout.STREAMS.get(stream, {}).get("retention") == "workqueue"
+
+
+async def read(connection: Connection, stream: str, after: int) -> AsyncIterator[list[Message]]:
+    """Until the leader has no more. No end is fixed first: a bucket's entry moves when written."""
+    reads = 0
+    while stored := await connection.next(stream, ">", after):
+        batch, reads = [_from_leader(stream, stored)], reads + 1
+        # A work queue takes no consumer beside its workers'.
+        if reads % _SINGLE_READS == 0 and not is_queue(stream):
+            batch += await _pull(connection, stream, stored.seq)
+        after = batch[-1].seq
+        yield batch
+
+
+async def subjects(connection: Connection, stream: str) -> set[str]:
+    found: set[str] = set()
+    while True:
+        info = await connection.api(f"STREAM.INFO.{stream}", subjects_filter=">", offset=len(found))
+        page = info["state"].get("subjects") or {}
+        found |= page.keys()
+        if not page or len(found) >= info["total"]:
+            return found
+
+
+def _from_leader(stream: str, stored: Stored) -> Message:
+    pairs = (line.partition(":") for line in stored.headers.decode().split("\r\n")[1:] if line)
+    headers = {name: value.strip() for name, _, value in pairs}
+    kept = _lasting(stream, headers, datetime.fromisoformat(stored.time))
+    return Message(stored.seq, stored.subject, kept, stored.data)
+
+
+async def _pull(connection: Connection, stream: str, after: int) -> list[Message]:
+    """As many as come in an unbroken row. It may be a replica that answers, and so fewer."""
+    found: list[Message] = []
+    name, inbox, ended = uuid.uuid4().hex, connection.nats.new_inbox(), asyncio.Event()
+
+    async def arrived(message: Msg) -> None:
+        if message.reply and (meta := message.metadata).sequence.consumer == len(found) + 1:
+            headers = _lasting(stream, message.headers or {}, meta.timestamp)
+            found.append(Message(meta.sequence.stream, message.subject, headers, message.data))
+            if len(found) < _BULK:
+                return
+        ended.set()
+
+    config = {"name": name, "ack_policy": "none", "mem_storage": True, "num_replicas": 1}
+    start = {"deliver_policy": "by_start_sequence", "opt_start_seq": after + 1}
+    consumer = f"{stream}.{name}"
+    await connection.api(f"CONSUMER.CREATE.{consumer}", stream_name=stream, config=config | start)
+    async with connection.listen(inbox, arrived):
+        pull = json.dumps({"batch": _BULK, "max_bytes": _BULK_BYTES, "no_wait": True}).encode()
+        await connection.announce(f"$JS.API.CONSUMER.MSG.NEXT.{consumer}", pull, inbox)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(ended.wait(), TIMEOUT)
+    await connection.announce(f"$JS.API.CONSUMER.DELETE.{consumer}", b"", inbox)
+    return found
+
+
+def _lasting(stream: str, headers: dict[str, str], stored_at: datetime) -> dict[str, str]:
+    """A fence is spent. So is an id that its stream has forgotten, and may hold a second time."""
+    window = layout.STREAMS.get(stream, {}).get("duplicate_window", 0) / layout.NANOSECONDS
+    remembered = window and datetime.now(UTC) - stored_at < timedelta(seconds=window)
+    spent = ("Nats-Expected-",) if remembered else ("Nats-Expected-", "Nats-Msg-Id")
+    return {name: value for name, value in headers.items() if not name.startswith(spent)}
+
+
+class Replay:
+    """Fills an empty stream. The server numbers messages itself, so a gap is filled and purged."""
+
+    def __init__(self, connection: Connection, stream: str, last: int) -> None:
+        self._connection, self._stream, self._gap = connection, stream, GAP_SUBJECTS.get(stream)
+        self._batch: list[Message] = []
+        self._size, self._last = 0, last
+
+    async def store(self, messages: Iterable[Message]) -> None:
+        for message in messages:
+            await self.add(message)
+
+    async def add(self, message: Message) -> None:
+        if self._gap:
+            await self.skip_to(message.seq - 1)
+        await self._queue(message._replace(seq=self._last + 1))
+
+    async def skip_to(self, seq: int) -> None:
+        """Have the next message come after this sequence. Only an empty stream jumps there."""
+        if self._last == 0 and seq > 0:
+            await self._connection.api(f"STREAM.PURGE.{self._stream}", seq=seq + 1)
+            self._last = await self._connection.end(self._stream)
+        while self._gap and self._last < seq:
+            await self._queue(Message(self._last + 1, self._gap, {}, b""))
+
+    async def flush(self) -> None:
+        batch, self._batch, self._size = self._batch, [], 0
+        sends = (self._connection.request(m.subject, m.data, _PATIENCE, m.headers) for m in batch)
+        for message, answer in zip(batch, await asyncio.gather(*sends), strict=True):
+            if (ack := json.loads(answer)).get("seq") != message.seq or ack.get("duplicate"):
+                cause = ack.get("error", {}).get("description", "something else writes to it")
+                raise HolonError("unavailable", f"The bus did not take {self._stream}: {cause}.")
+        if any(message.subject == self._gap for message in batch):
+            await self._connection.api(f"STREAM.PURGE.{self._stream}", filter=self._gap)
+
+    async def _queue(self, message: Message) -> None:
+        self._batch.append(message)
+        self._last, self._size = message.seq, self._size + len(message.data)
+        if len(self._batch) >= _IN_FLIGHT or self._size >= _BULK_BYTES:
+            await self.flush()

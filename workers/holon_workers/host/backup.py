@@ -1,0 +1,197 @@
+"""Handing this host's AgentHomes, templates and task output to a backup, as one tar stream.
+
+Run as a module it does only that, for the backup of a home whose daemon is stopped.
+"""
+
+import asyncio
+import contextlib
+import os
+import stat
+import tarfile
+import uuid
+from collections.abc import AsyncIterator, Iterable, Iterator
+from pathlib import Path
+
+from cachetools import TTLCache
+
+from holon.agents import DEFAULT_HOST
+from holon_bus import layout
+from holon_bus.backup.hosts import PART, PIECE_BYTES, ROOTS, AskFiles, Piece
+from holon_bus.bus import Bus
+from holon_bus.home import Home
+from holon_bus.server.embedded import bus_url
+from holon_workers.host.handlers import Handlers
+from holon_workers.host.masking import secrets_of
+from holon_workers.host.spool import Spool
+
+MAX_DEPTH, MAX_NOTES = 100, 1000
+WHOLE_BYTES = 4 * 2**20
+"""A file up to this size is read again if it changes meanwhile."""
+_SPOOL_FILES = ("agent", "started", "ending", "yielded", "result")
+"""Not `process`: a restored Holon must never stop a command of the original."""
+
+
+@contextlib.asynccontextmanager
+async def serve(bus: Bus, home: Home, host: str) -> AsyncIterator[Handlers]:
+    own = layout.host_part(host, f"{PART}-{uuid.uuid4().hex}")
+    copies: TTLCache[str, Copy] = TTLCache(16, ttl=600)
+
+    async def answer(ask: AskFiles) -> Piece:
+        piece = Piece(home=str(home.path), go_on_at=own)
+        if not ask.copy_id:
+            return piece
+        if ask.number == 0:
+            secrets_of(home).learn(await bus.settings())
+        if (copy := copies.pop(ask.copy_id, None) if ask.number else Copy(home)) is None:
+            return piece.but(failure="it has dropped this copy, which had stalled.")
+        try:
+            data = await asyncio.to_thread(copy.read)
+        except OSError as error:
+            return piece.but(failure=f"{error}.")
+        if data:
+            copies[ask.copy_id] = copy
+        return piece.but(data=data, notes=() if data else tuple(copy.notes))
+
+    async with (
+        bus.answering(layout.host_part(host, PART), AskFiles, answer),
+        bus.answering(own, AskFiles, answer),
+    ):
+        yield Handlers()
+
+
+class Copy:
+    def __init__(self, home: Home) -> None:
+        self._home, self._buffer = home, bytearray()
+        self._blocks = self._tar()
+        self.notes: list[str] = []
+
+    def read(self) -> bytes:
+        while len(self._buffer) < PIECE_BYTES and (block := next(self._blocks, None)) is not None:
+            self._buffer += block
+        data = bytes(self._buffer[:PIECE_BYTES])
+        del self._buffer[:PIECE_BYTES]
+        return data
+
+    def _tar(self) -> Iterator[bytes]:
+        for root in ROOTS:
+            if not (top := self._home.path / root).is_dir():
+                continue
+            yield _header(root, tarfile.DIRTYPE, top.stat())
+            for name in sorted(os.listdir(top)):
+                with self._noting(f"{root}/{name}"):
+                    if root == "spool":
+                        yield from self._spool(top / name)
+                    else:  # Only an operator can make an AgentHome itself a link.
+                        yield from self._entry(f"{root}/{name}", os.path.realpath(top / name), None)
+        yield bytes(2 * tarfile.BLOCKSIZE)
+
+    def _entry(self, path: str, name: str, folder: int | None) -> Iterator[bytes]:
+        """By descriptors, so that a link which an agent swaps in leads the copy nowhere."""
+        status = os.lstat(name, dir_fd=folder)
+        if stat.S_ISLNK(status.st_mode) and folder is not None:
+            yield _header(path, tarfile.SYMTYPE, status, link=os.readlink(name, dir_fd=folder))
+        elif not (stat.S_ISDIR(status.st_mode) or stat.S_ISREG(status.st_mode)):
+            self._note(path, "is no file, folder or link, and was left out")
+        elif path.count("/") > MAX_DEPTH:
+            self._note(path, "is nested too deeply, and was left out")
+        else:
+            opened = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+            try:
+                if stat.S_ISDIR((status := os.fstat(opened)).st_mode):
+                    yield _header(path, tarfile.DIRTYPE, status)
+                    for inner in sorted(os.listdir(opened)):
+                        with self._noting(f"{path}/{inner}"):
+                            yield from self._entry(f"{path}/{inner}", inner, opened)
+                else:
+                    yield from self._file(path, opened)
+            finally:
+                os.close(opened)
+
+    def _file(self, path: str, opened: int) -> Iterator[bytes]:
+        def changed() -> bool:
+            now = os.fstat(opened)
+            return (now.st_size, now.st_mtime_ns) != (status.st_size, status.st_mtime_ns)
+
+        for _ in range(3):
+            status = os.fstat(opened)
+            data = os.pread(opened, min(status.st_size, WHOLE_BYTES), 0)
+            if not (torn := changed()):
+                break
+        if status.st_size <= WHOLE_BYTES:
+            yield from _member(path, status, len(data), [data])
+        else:
+            offsets = range(0, status.st_size, PIECE_BYTES)
+            parts = (os.pread(opened, PIECE_BYTES, offset) for offset in offsets)
+            yield from _member(path, status, status.st_size, parts)
+            torn = changed()
+        if torn:
+            self._note(path, "changed while it was read")
+
+    def _spool(self, folder: Path) -> Iterator[bytes]:
+        """Output is stored as it was written, so it is read the way that masks secrets."""
+        spool, path = Spool(folder, secrets_of(self._home)), f"spool/{folder.name}"
+        if not stat.S_ISDIR((status := folder.stat()).st_mode):
+            return
+        yield _header(path, tarfile.DIRTYPE, status)
+        status = (folder / "agent").stat()
+        for name in _SPOOL_FILES:
+            if (data := spool.get(name)) is not None:
+                yield from _member(f"{path}/{name}", status, len(data), [data])
+        for start, end in spool.segments():
+            reads = ((at, spool.output(at, PIECE_BYTES)) for at in range(start, end, PIECE_BYTES))
+            parts = (data if found == at else b"" for at, (found, data) in reads)
+            yield from _member(f"{path}/output.{start}", status, end - start, parts)
+
+    @contextlib.contextmanager
+    def _noting(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            pass
+        except _Broken:
+            raise
+        except OSError as error:
+            self._note(path, f"was left out: {error.strerror}")
+
+    def _note(self, path: str, text: str) -> None:
+        if len(self.notes) < MAX_NOTES:
+            self.notes.append(f"{os.fsencode(path).decode(errors='replace')[:150]} {text}")
+        elif len(self.notes) == MAX_NOTES:
+            self.notes.append("There is more than can be listed")
+
+
+class _Broken(OSError):
+    """A read failed within a member, so the stream cannot go on."""
+
+
+def _member(
+    path: str, status: os.stat_result, size: int, parts: Iterable[bytes]
+) -> Iterator[bytes]:
+    """Exactly `size` bytes, however the file has changed since that was taken."""
+    yield _header(path, tarfile.REGTYPE, status, size)
+    left = size
+    try:
+        for part in parts:
+            yield part[:left]
+            left -= min(len(part), left)
+    except OSError as error:
+        raise _Broken(f"{path!r}: {error.strerror}") from None
+    yield from (bytes(min(PIECE_BYTES, left - done)) for done in range(0, left, PIECE_BYTES))
+    yield bytes(-size % tarfile.BLOCKSIZE)
+
+
+def _header(path: str, kind: bytes, status: os.stat_result, size: int = 0, link: str = "") -> bytes:
+    entry = tarfile.TarInfo(path)
+    entry.type, entry.size, entry.linkname = kind, size, link
+    entry.mode, entry.mtime = status.st_mode & 0o777, int(status.st_mtime)
+    return entry.tobuf(tarfile.PAX_FORMAT)
+
+
+async def _serve_alone() -> None:
+    home = Home.from_env()
+    async with Bus.connect(bus_url(home)) as bus, serve(bus, home, DEFAULT_HOST):
+        await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve_alone())
