@@ -1,0 +1,215 @@
+"""The verdict. Holon's records can add a violation, but the truth is what was seen from outside.
+
+The one thing that they can excuse is a message that was set aside, and then only if the
+operator's inbox said so during the run.
+"""
+
+import re
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+from chaos.faults import LONE_KILL, RECOVERY_SECONDS
+from chaos.ledger import COMMANDS, GENERAL, RESULTS, Ledger
+from chaos.records import Records
+
+MESSAGES = ("prompt", "event", "enqueue")
+
+
+@dataclass
+class Evidence:
+    ledger: Ledger
+    marks: list[tuple[int, str]]
+    """The number and nonce that each command wrote as it started."""
+    records: Records
+
+    @cached_property
+    def accepted(self):
+        return [sent for sent in self.ledger.sent.values() if sent.accepted is not None]
+
+    @cached_property
+    def kept(self):
+        """The inputs and results in each conversation's fullest request.
+
+        One that reached the model only in a request whose reply was lost is not among them.
+        The general conversation is summed up now and then, so there any request counts.
+        """
+        fullest, kept = {}, defaultdict(lambda: (set(), set()))
+        for call in self.ledger.calls:
+            key, size = (call.agent, call.talk), len(call.inputs) + len(call.results)
+            if call.talk == GENERAL:
+                kept[key][0].update(call.inputs)
+            elif size >= fullest.get(key, 0):
+                fullest[key], kept[key] = size, (set(call.inputs), set(call.results))
+        return kept
+
+    @cached_property
+    def obeyed(self):
+        """The orders that reached the model."""
+        messages = (sent for sent in self.accepted if sent.way in MESSAGES)
+        return [sent for sent in messages if sent.number in self.kept[sent.agent, sent.talk][0]]
+
+    @cached_property
+    def unknown(self):
+        return {number for call in self.ledger.calls for number in call.unknown}
+
+    def set_aside(self, pattern):
+        return any(
+            re.search(pattern, text) and any(id in entry for entry in self.ledger.reported)
+            for id, text in self.records.set_aside.items()
+        )
+
+
+def nothing_lost(evidence):
+    yield from evidence.ledger.refusals
+    for sent in evidence.accepted:
+        what = f"{sent.way} {sent.number} of {sent.agent}"
+        if sent.way == "decision":
+            continue  # It shows in its command's mark and result.
+        if not evidence.records.admitted[sent.number]:
+            yield f"The {what} is not in the journal"
+        elif sent.way == "item":
+            continue  # Its messages show whether it had a turn.
+        elif sent.number not in evidence.kept[sent.agent, sent.talk][0] and not evidence.set_aside(
+            f"input-{sent.number}-"
+        ):
+            yield f"The {what} did not reach the model in {sent.talk}"
+    for sent in evidence.obeyed:
+        told = sent.number in evidence.kept[sent.agent, sent.talk][1]
+        if sent.order in RESULTS and not told:
+            if evidence.set_aside(rf"(result-|n=|ask ){sent.number}\b"):
+                continue
+            yield f"The outcome of {sent.order} {sent.number} did not reach the model"
+
+
+def nothing_twice(evidence):
+    items = defaultdict(set)
+    for call in evidence.ledger.calls:
+        items[call.talk].add(call.item)
+        for what, numbers in (("Input", call.inputs), ("The outcome of", call.results)):
+            for number in _repeated(numbers):
+                yield f"{what} {number} is twice in a request of {call.agent}"
+        for sent in map(evidence.ledger.sent.get, call.inputs):
+            if (sent.agent, sent.talk) != (call.agent, call.talk):
+                yield f"Input {sent.number} for {sent.talk} also came to {call.talk}"
+    yield from (f"{talk} has {len(ids)} WorkItems" for talk, ids in items.items() if len(ids) > 1)
+    for number in _repeated(evidence.records.admitted.elements()):
+        yield f"Input {number} is twice in the journal"
+
+
+def in_order(evidence):
+    """Each was accepted before the next was sent. An event enters its lane only when routed."""
+    for way in ("prompt", "enqueue"):
+        for earlier, later in overtaken(evidence, way):
+            yield f"The {way} {later} came before {earlier}"
+
+
+def overtaken(evidence, way):
+    sent, found = evidence.ledger.sent, set()
+    for call in evidence.ledger.calls:
+        numbers = [number for number in call.inputs if sent[number].way == way]
+        found |= {(b, a) for a, b in pairwise(numbers) if a > b}
+    return sorted(found)
+
+
+def commands_once(evidence):
+    issued = {command for call in evidence.ledger.calls for command in call.issued}
+    started = Counter(number for number, _ in evidence.marks)
+    for number in _repeated(started.elements()):
+        yield f"Command {number} started {started[number]} times"
+    for number, _ in set(evidence.marks) - issued:
+        yield f"Command {number} started, though no reply had it"
+    for sent in evidence.obeyed:
+        due = sent.order in COMMANDS and sent.order != "deny"
+        if due and not started[sent.number] and sent.number not in evidence.unknown:
+            yield f"The command of {sent.order} {sent.number} never started"
+
+
+def approvals_hold(evidence):
+    sent = evidence.ledger.sent
+    for number, times in Counter(number for number, _ in evidence.marks).items():
+        order = sent[number].order if number in sent else ""
+        if order == "deny":
+            yield f"The denied call {number} ran"
+        elif order == "approve" and times > 1:
+            yield f"The approved call {number} ran {times} times"
+        elif order == "approve" and number not in evidence.ledger.approved:
+            yield f"The call {number} ran before it was approved"
+
+
+def no_stall(evidence):
+    yield from evidence.ledger.stalls
+    yield from evidence.records.unfinished
+
+
+def kv_is_journal(evidence):
+    stored, replayed = evidence.records.stored, evidence.records.replayed
+    for key in sorted(stored.keys() | replayed.keys()):
+        if stored.get(key) != replayed.get(key):
+            how = "differs from" if key in stored else "is missing, but is in"
+            yield f"{' '.join(key)} {how if key in replayed else 'is not in'} the replay"
+
+
+def one_chain(evidence):
+    heads = {}
+    for agent, seq, prev in evidence.records.chain:
+        if prev != (head := heads.get(agent, 0)):
+            yield f"Commit {seq} of {agent} follows {prev}, but the one before it is {head}"
+        heads[agent] = seq
+    yield from evidence.records.broken
+
+
+def quick_recovery(evidence):
+    for seconds in recoveries(evidence.ledger)[0]:
+        if seconds > RECOVERY_SECONDS:
+            yield f"Work went on only {seconds:.1f} s after an agent worker's death"
+
+
+def recoveries(ledger):
+    """Seconds from each agent worker's death until the last agent with work due called the model.
+
+    Returns the staged deaths that no other fault overlapped, then the rest.
+    """
+    times, dues = defaultdict(list), ledger.dues()
+    for call in ledger.calls:
+        times[call.agent].append(call.received)
+    alone, overlapping = [], []
+    for death in (fault for fault in ledger.faults if fault.kind.startswith("agent kill")):
+        at, others = death.began, [fault for fault in ledger.faults if fault is not death]
+        calm_since = max((f.ended for f in others if f.began <= at), default=0)
+        waits = []
+        for agent in {agent for agent, since, until in dues if since <= at < until}:
+            n = bisect_right(times[agent], at)
+            # An agent that has been silent since an earlier fault may still be held up by that.
+            well = death.kind != LONE_KILL or (n and times[agent][n - 1] > calm_since)
+            if well and n < len(times[agent]):
+                waits.append(times[agent][n] - at)
+        if waits:
+            # A fault that comes when the work is late already excuses nothing.
+            until = at + min(max(waits), RECOVERY_SECONDS)
+            is_alone = death.kind == LONE_KILL and not any(at < f.began < until for f in others)
+            (alone if is_alone else overlapping).append(max(waits))
+    return alone, overlapping
+
+
+def _repeated(numbers):
+    return [number for number, times in Counter(numbers).items() if times > 1]
+
+
+CHECKS = {
+    "no accepted input lost": nothing_lost,
+    "no input admitted twice": nothing_twice,
+    "order within a lane": in_order,
+    "each command started once": commands_once,
+    "approvals hold": approvals_hold,
+    "no item stalled": no_stall,
+    "KV equals the journal": kv_is_journal,
+    "the journal is one chain": one_chain,
+    f"work goes on within {RECOVERY_SECONDS} s": quick_recovery,
+}
+
+
+def violations(evidence):
+    return {name: list(dict.fromkeys(check(evidence))) for name, check in CHECKS.items()}

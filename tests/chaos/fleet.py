@@ -1,0 +1,192 @@
+"""The processes of a run: each can be killed, frozen and started again, and none outlives it."""
+
+import asyncio
+import contextlib
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import time
+
+import psutil
+
+from holon.records import HolonError
+from holon_bus import layout
+from holon_bus.bus import Bus
+from holon_bus.config_files import set_setting
+from holon_bus.connection import Connection
+from holon_bus.server.embedded import HOST, prepare_server
+from holon_bus.server.ports import free_port
+from holon_gateways.daemon import roles
+from holon_gateways.daemon.tether import Tether
+from support.bus import server_binary
+from support.cluster import Cluster
+from support.host import stop_commands
+from support.system import System
+
+FORKS = multiprocessing.get_context("forkserver")
+
+
+def _become(role, arguments, env, log, group, fence):
+    os.setpgid(0, group)
+    for name in [name for name in os.environ if not name.startswith("LITELLM_")]:
+        del os.environ[name]
+    os.environ.update(env)
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if role == "bus":
+        os.execv(arguments[0], arguments)
+    if not fence:
+        _take_out_the_fence()
+    logging.basicConfig(format="%(asctime)s %(process)d %(levelname)s %(name)s: %(message)s")
+    sys.argv = ["holon worker", role, *arguments]
+    roles.main()
+
+
+def _take_out_the_fence():
+    fenced = Connection.append
+
+    async def append(self, subject, data, **options):
+        if subject.startswith(layout.journal("")):
+            options["after"] = None
+        return await fenced(self, subject, data, **options)
+
+    Connection.append = append
+
+
+class Member:
+    """One place in the fleet, filled by one process after another."""
+
+    def __init__(self, role, name, launch, spared):
+        self.role, self.name, self.spared, self._launch = role, name, spared, launch
+        self.process, self.born, self.cpu_seconds = None, 0.0, 0.0
+        self.struck = False
+        """A fault has it in hand."""
+
+    def start(self):
+        process = FORKS.Process(target=_become, args=self._launch)
+        process.start()
+        self.process, self.born = process, time.monotonic()
+
+    def signal(self, number):
+        if self.process and self.process.is_alive():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.process.pid, number)
+
+    def kill(self):
+        if self.process:
+            with contextlib.suppress(psutil.Error):
+                self.cpu_seconds += sum(psutil.Process(self.process.pid).cpu_times()[:4])
+            self.signal(signal.SIGKILL)
+            self.process.join()
+            self.process.close()
+            self.process = None
+
+    def megabytes(self):
+        with contextlib.suppress(psutil.Error):
+            return self.process and psutil.Process(self.process.pid).memory_info().rss / 2**20
+
+    def talks_from(self, port):
+        with contextlib.suppress(psutil.Error):
+            sockets = psutil.Process(self.process.pid).net_connections() if self.process else ()
+            return any(one.laddr.port == port for one in sockets)
+
+
+class Fleet:
+    def __init__(self, folder, options, model_url, ledger):
+        self._options, self._ledger, self._tether = options, ledger, Tether()
+        self.members, self.logs = [], folder / "logs"
+        self.logs.mkdir()
+        self.hosts = ("north", "south") if options.cluster else ("local",)
+        self._systems = {}
+        for name in dict.fromkeys(("local", *self.hosts)):
+            (folder / name).mkdir()
+            self._systems[name] = System(folder / name)
+        home = self._systems["local"].home
+        provider = {
+            "transport": "openai_chat_completions",
+            "base_url": model_url,
+            "credential_source": "none",
+        }
+        set_setting(home, "providers.scripted", provider)
+        set_setting(home, "model.default", "scripted/model")
+        set_setting(home, "models.catalog", {"scripted/model": {"context_window_tokens": 10**6}})
+        self.token, self.ports = home.secret("token"), set()
+        if options.cluster:
+            cluster = Cluster(folder / "cluster")
+            self.bus_url = cluster.url
+            servers = {node.name: node._server for node in cluster.nodes}
+        else:
+            servers = {"bus": prepare_server(home, server_binary())}
+            self.bus_url = servers["bus"].url
+        for name, server in servers.items():
+            self._add("bus", name, server.command)
+        self._add_roles(3, "agent")
+        self._add_roles(2, "router")
+        self._add_roles(2, "gateway")
+        for host in self.hosts:
+            self._add_roles(1, "host", host)
+
+    def _add_roles(self, count, role, host="local"):
+        for n in range(count + self._options.spare):
+            flags = ["--host-name", host] if role == "host" else []
+            if role == "gateway":
+                while (port := free_port(HOST)) in self.ports:
+                    pass
+                self.ports.add(port)
+                flags = ["--port", str(port)]
+            name = f"{role}-{host}-{n}" if role == "host" else f"{role}-{n}"
+            self._add(role, name, flags, host, spared=n == count)
+
+    def _add(self, role, name, arguments, home="local", spared=False):
+        env = self._systems[home].env | {"HOLON_BUS_URL": self.bus_url}
+        log, fence = self.logs / f"{name}.log", not self._options.without_fence
+        launch = role, arguments, env, log, self._tether.group(), fence
+        self.members.append(Member(role, name, launch, spared))
+
+    def of(self, role):
+        """The members of a role that faults may strike."""
+        return [member for member in self.members if member.role == role and not member.spared]
+
+    @contextlib.asynccontextmanager
+    async def running(self):
+        """Gives the run's own connection to the bus."""
+        FORKS.set_forkserver_preload(["chaos.warm"])
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self._end)
+            for member in self.of("bus"):
+                member.start()
+            bus = await self._connect(stack)
+            for member in self.members:
+                if not member.process:
+                    member.start()
+            stack.callback(asyncio.create_task(self._supervise()).cancel)
+            yield bus
+
+    async def _connect(self, stack):
+        deadline = time.monotonic() + 120
+        while True:
+            try:
+                return await stack.enter_async_context(Bus.connect(self.bus_url))
+            except HolonError:  # A cluster is still electing.
+                if time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(0.5)
+
+    async def _supervise(self):
+        while True:
+            await asyncio.sleep(0.5)
+            for member in self.members:
+                if not (member.struck or member.process.is_alive()):
+                    self._ledger.counts[f"{member.role} processes that ended by themselves"] += 1
+                    member.kill()
+                    member.start()
+
+    async def _end(self):
+        for member in self.members:
+            member.kill()  # SIGKILL ends the frozen too.
+        self._tether.cut()
+        for system in self._systems.values():
+            await stop_commands(system.home)

@@ -1,0 +1,77 @@
+"""What the run itself saw, apart from anything that Holon says of it. Times are monotonic."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+GENERAL = "general"
+COMMANDS = ("command", "background", "child", "approve", "deny")
+"""The orders that lead to a command."""
+RESULTS = ("command", "background", "child", "approve", "deny", "timer")
+"""The orders whose outcome the model must be told."""
+
+
+@dataclass
+class Sent:
+    """One input. Its number is in its text, and in all that comes of it."""
+
+    number: int
+    agent: str
+    talk: str
+    """The conversation that it is meant for."""
+    way: str
+    """item, prompt, event, enqueue or decision."""
+    order: str = "note"
+    accepted: float | None = None
+
+
+@dataclass
+class Call:
+    """One request that the model server received."""
+
+    agent: str
+    talk: str
+    item: str | None
+    received: float
+    inputs: tuple[int, ...] = ()
+    results: tuple[int, ...] = ()
+    unknown: tuple[int, ...] = ()
+    """Those of the results that say that the outcome is not known."""
+    issued: tuple[tuple[int, str], ...] = ()
+    """The commands of the reply, each with a nonce that no other reply has."""
+    hung_up: float | None = None
+
+
+@dataclass
+class Fault:
+    kind: str
+    """Such as "agent kill"."""
+    began: float
+    ended: float | None = None
+
+
+@dataclass
+class Ledger:
+    sent: dict[int, Sent] = field(default_factory=dict)
+    """In the order of sending."""
+    calls: list[Call] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    approved: set[int] = field(default_factory=set)
+    """The calls that had left no mark when their approval was sent."""
+    reported: list[str] = field(default_factory=list)
+    """The text of each entry of the operator's inbox that asked for attention."""
+    stalls: list[str] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+    longest_wait: float = 0
+    counts: Counter = field(default_factory=Counter)
+    """Things that are allowed, but worth knowing."""
+
+    def dues(self):
+        """Who had work due, from when until when: a call that was cut off, or an unread prompt."""
+        heard = {number: call.received for call in reversed(self.calls) for number in call.inputs}
+        found = [(call.agent, call.received, call.hung_up) for call in self.calls if call.hung_up]
+        return found + [
+            (sent.agent, sent.accepted, heard.get(sent.number, math.inf))
+            for sent in self.sent.values()
+            if sent.way == "prompt" and sent.accepted is not None
+        ]

@@ -1,0 +1,198 @@
+"""The scripted model. It obeys the orders in a conversation, and notes all that it is sent.
+
+A reply depends on its request alone, so one that is lost is simply given again.
+"""
+
+import asyncio
+import contextlib
+import json
+import random
+import re
+import shlex
+import time
+import uuid
+from collections import defaultdict
+
+from chaos.ledger import COMMANDS, GENERAL, RESULTS, Call
+from holon_bus.server.embedded import HOST
+
+ASK_RULE = {"tool": "ExecCommand", "match": "true ask*", "action": "ask"}
+LONGEST_THOUGHT = 0.15
+ORDER = re.compile(r"input-(\d+)-([a-z]+)")
+_MESSAGE = re.compile(r'<message from="(\w+)([^>]*)>\n(.*?)\n</message>', re.DOTALL)
+_TALK = re.compile(r"for WorkItem (work_\w+)\..*?Objective: ((?:round|child)-(\d+))", re.DOTALL)
+_RESULT = re.compile(r"result-(\d+)")
+_NUMBER = re.compile(r"\bn=(\d+)|summary\W+result-(\d+)|initial_message\W+child-(\d+)")
+_UNKNOWN = re.compile(r": interrupted|outcome of this call is unknown")
+
+
+class Reading:
+    """What one request holds."""
+
+    def __init__(self, messages):
+        self.orders, self.results, self.unknown, self.obeyed = [], [], [], set()
+        self.talk, self.item, self.number = GENERAL, None, None
+        numbers = {}
+        for message in messages:
+            text = message.get("content") or ""
+            text = text if isinstance(text, str) else "\n".join(part["text"] for part in text)
+            for call in message.get("tool_calls") or ():
+                if found := _NUMBER.search(call["function"]["arguments"]):
+                    numbers[call["id"]] = int(found[found.lastindex])
+            if message["role"] == "user":
+                for sender, attributes, body in _MESSAGE.findall(text):
+                    if "earlier=" not in attributes:
+                        self._message(sender, body)
+            elif message["role"] == "tool" and (number := numbers.get(message["tool_call_id"])):
+                if not text.startswith("Not run:"):
+                    self.obeyed.add(number)
+                self._outcome(number, text)
+
+    def _message(self, sender, body):
+        about = _NUMBER.search(body)
+        if sender in ("operator", "event", "integration"):
+            self.orders += [(int(number), order) for number, order in ORDER.findall(body)]
+        elif sender in ("task", "timer"):
+            self._outcome(about and int(about[about.lastindex]), body)
+        elif sender == "runtime" and (talk := _TALK.search(body)):
+            self.item, self.talk, self.number = talk[1], talk[2], int(talk[3])
+        elif sender == "runtime" and (denied := re.search(r"ask (\d+).* denied it", body)):
+            self.results.append(int(denied[1]))
+
+    def _outcome(self, number, text):
+        if number and _UNKNOWN.search(text):
+            self.results.append(number)
+            self.unknown.append(number)
+        else:
+            self.results += map(int, _RESULT.findall(text))
+
+
+class Model:
+    def __init__(self, ledger, marks):
+        self._ledger, self._marks = ledger, marks
+        self._trap = None
+        self.heard, self.told = set(), set()
+        """The numbers of the inputs, and of the results, that have reached it."""
+        self.news = defaultdict(asyncio.Event)
+
+    def marks(self):
+        """What its commands wrote as they started."""
+        lines = map(str.split, self._marks.read_text().splitlines())
+        return [(int(number), nonce) for number, nonce in lines]
+
+    @contextlib.asynccontextmanager
+    async def serving(self):
+        server = await asyncio.start_server(self._serve, HOST, 0, backlog=512)
+        try:
+            yield f"http://{HOST}:{server.sockets[0].getsockname()[1]}/v1"
+        finally:
+            server.close()
+
+    @contextlib.asynccontextmanager
+    async def holding(self):
+        """Keeps back the next reply that has a command. Gives its call and its caller's port."""
+        caught, released = asyncio.get_running_loop().create_future(), asyncio.Event()
+        self._trap = caught, released
+        try:
+            yield await caught
+        finally:
+            self._trap = None
+            released.set()
+
+    async def _serve(self, reader, writer):
+        with (
+            contextlib.closing(writer),
+            contextlib.suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError),
+        ):
+            head = await reader.readuntil(b"\r\n\r\n")
+            size = int(re.search(rb"(?i)content-length: (\d+)", head)[1])
+            body = json.loads(await reader.readexactly(size))
+            call, reply = self._answer(body)
+            if self._trap and call and call.issued and not self._trap[0].done():
+                caught, released = self._trap
+                caught.set_result((call, writer.get_extra_info("peername")[1]))
+                await released.wait()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(random.uniform(0.001, LONGEST_THOUGHT)):
+                    with contextlib.suppress(OSError):
+                        await reader.read(1)
+                if call:
+                    call.hung_up = time.monotonic()
+                return
+            writer.write(_response(reply, size // 4))
+            await writer.drain()
+
+    def _answer(self, body):
+        reading, sent = Reading(body["messages"]), self._ledger.sent
+        inputs = tuple(number for number, _ in reading.orders)
+        if not (body.get("tools") and (reading.number or inputs)):
+            return None, []  # It is asked for a summary, or there is nothing to speak of.
+        agent = sent[reading.number or inputs[0]].agent
+        call = Call(agent, reading.talk, reading.item, time.monotonic(), inputs)
+        call.results, call.unknown = tuple(reading.results), tuple(reading.unknown)
+        self._ledger.calls.append(call)
+        self.heard.update(inputs)
+        if reading.talk.startswith("round"):
+            self.heard.add(reading.number)
+            self.told.update(call.results)
+        self.news[agent].set()
+        return call, self._reply(reading, call)
+
+    def _reply(self, reading, call):
+        if reading.talk == GENERAL:
+            return []
+        if reading.talk.startswith("child"):
+            if reading.number in reading.obeyed:
+                return [("CompleteWorkItem", {"report": f"result-{reading.number}"})]
+            return [self._obey(reading.number, "command", call)]
+        due = [o for o in dict(reading.orders).items() if o[1] in RESULTS]
+        due = [o for o in due if o[0] not in reading.obeyed]
+        # A call that needs approval ends the turn, so there is one at most, and it goes last.
+        asking = [o for o in due if o[1] in ("approve", "deny")]
+        if due := [o for o in due if o not in asking] + asking[:1]:
+            return [self._obey(number, order, call) for number, order in due]
+        if any(order == "finish" for _, order in reading.orders):
+            return [("CompleteWorkItem", {"report": "Done."})]
+        wait = {"wake": "external", "resource": f"chaos:{reading.talk}", "reason": "more input"}
+        return [("WaitFor", wait)]
+
+    def _obey(self, number, order, call):
+        if order == "timer":
+            return "CreateTimer", {"summary": f"result-{number}", "after_ms": 200 + number % 1800}
+        if order == "child":
+            return "SpawnAgent", {"initial_message": f"child-{number}"}
+        assert order in COMMANDS
+        nonce = uuid.uuid4().hex
+        call.issued += ((number, nonce),)
+        # Only its output says "result-N", so no echo of the command line can pass for that.
+        cmd = f'n={number}; echo "$n {nonce}" >> {shlex.quote(str(self._marks))}; '
+        if order == "background":
+            cmd += f"sleep {1 + number % 3}; echo result-$n; exit 3"
+            return "ExecCommand", {"cmd": cmd, "yield_time_ms": 100}
+        ask = f"true ask {number}; " if order in ("approve", "deny") else ""
+        return "ExecCommand", {"cmd": f"{ask}{cmd}echo result-$n"}
+
+
+def _response(reply, tokens):
+    calls = [
+        {
+            "index": index,
+            "id": f"call_{uuid.uuid4().hex[:12]}",
+            "type": "function",
+            "function": {"name": name, "arguments": json.dumps(arguments)},
+        }
+        for index, (name, arguments) in enumerate(reply)
+    ]
+    delta = {"role": "assistant"} | ({"tool_calls": calls} if calls else {"content": "Noted."})
+    head = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "model"}
+    usage = {"prompt_tokens": tokens, "completion_tokens": 10, "total_tokens": tokens + 10}
+    finish = "tool_calls" if calls else "stop"
+    chunks = (
+        {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
+        {"choices": [{"index": 0, "delta": {}, "finish_reason": finish}], "usage": usage},
+    )
+    body = "".join(f"data: {json.dumps(head | chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
+    return (
+        "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nConnection: close\r\n"
+        f"Content-Length: {len(body)}\r\n\r\n{body}"
+    ).encode()

@@ -1,0 +1,99 @@
+"""A run's findings as one JSON value, and as tables."""
+
+import re
+from collections import Counter
+from statistics import median
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from chaos import checker
+from chaos.ledger import RESULTS
+
+SHOWN = 5
+
+
+def findings(evidence, memory, fleet):
+    ledger, records = evidence.ledger, evidence.records
+    violations = checker.violations(evidence)
+    alone, overlapping = checker.recoveries(ledger)
+    reported = Counter(re.sub(r"msg_\S+", "…", text).split(". ")[0] for text in ledger.reported)
+    tracebacks = sum(log.read_bytes().count(b"\nTraceback") for log in fleet.logs.iterdir())
+    cpu = Counter()
+    for member in fleet.members:
+        cpu[f"CPU of the {member.role} processes, s"] += round(member.cpu_seconds)
+    return {
+        "ok": not any(violations.values()),
+        "violations": violations,
+        "inputs": _tally(sent.way for sent in evidence.accepted),
+        "faults": _tally(fault.kind for fault in ledger.faults),
+        "work": {
+            **Counter(sent.order for sent in evidence.obeyed if sent.order in RESULTS),
+            "commands started": len(evidence.marks),
+            "model calls": len(ledger.calls),
+            "commits": len(records.chain),
+            "takeovers": records.takeovers,
+            "longest wait for a burst, s": round(ledger.longest_wait, 1),
+            **cpu,
+        },
+        "allowed": {
+            "outcomes told as unknown": len(evidence.unknown),
+            "messages set aside": len(records.set_aside),
+            "events that overtook another": len(checker.overtaken(evidence, "event")),
+            "tracebacks in the logs": tracebacks,
+            **{f"inbox: {text}": count for text, count in reported.items()},
+            **ledger.counts,
+        },
+        "recovery": {"alone": _spread(alone), "among other faults": _spread(overlapping)},
+        "memory": {name: _growth(samples) for name, samples in memory.items()},
+    }
+
+
+def _tally(kinds):
+    counts = Counter(kinds)
+    return dict(sorted(counts.items())) | {"total": counts.total()}
+
+
+def _spread(seconds):
+    if not seconds:
+        return {"deaths": 0, "median_s": None, "longest_s": None, "over_15_s": 0}
+    return {
+        "deaths": len(seconds),
+        "median_s": round(median(seconds), 1),
+        "longest_s": round(max(seconds), 1),
+        "over_15_s": sum(one > checker.RECOVERY_SECONDS for one in seconds),
+    }
+
+
+def _growth(samples):
+    """Median RSS in the run's second, third and last fifth. The first is for warming up."""
+    fifth = max(len(samples) // 5, 1)
+    parts = {"early_mb": samples[fifth:], "middle_mb": samples[2 * fifth :]}
+    parts["late_mb"] = samples[-fifth:]
+    sizes = {when: [mb for _, mb in part[:fifth] or samples] for when, part in parts.items()}
+    lives = len({born for born, _ in samples})
+    return {when: round(median(mbs)) for when, mbs in sizes.items()} | {"processes_seen": lives}
+
+
+def show(found):
+    console = Console(highlight=False)
+
+    def table(heads, rows):
+        drawn = Table(*heads, box=None, padding=(0, 2, 0, 0))
+        for row in rows:
+            drawn.add_row(*(Text("-" if cell is None else str(cell)) for cell in row))
+        console.print(drawn, "")
+
+    for name in ("inputs", "faults", "work", "allowed"):
+        table((name.capitalize(), "Count"), found[name].items())
+    for name, title in (("recovery", "After an agent worker's death"), ("memory", "RSS")):
+        heads = [head.replace("_", " ") for head in next(iter(found[name].values()), ())]
+        table((title, *heads), [(key, *row.values()) for key, row in found[name].items()])
+    checks = found["violations"].items()
+    table(("Check", "Violations"), [(name, len(texts)) for name, texts in checks])
+    for name, texts in checks:
+        for text in texts[:SHOWN]:
+            print(f"{name}: {text}")
+    verdict = "No violation" if found["ok"] else "FAILED"
+    print(f"{verdict}: seed {found['seed']}, {found['seconds']} s, {found['bus']}.")

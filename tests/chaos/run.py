@@ -1,0 +1,143 @@
+"""A chaos run: agents work in a temporary Holon while its processes are killed and frozen."""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import logging
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from chaos import report
+from chaos.checker import Evidence
+from chaos.faults import Faults
+from chaos.fleet import Fleet
+from chaos.ledger import Ledger
+from chaos.model import Model
+from chaos.records import read_records
+from chaos.senders import GaveUp, Senders
+from holon.records import HolonError
+
+PROGRESS_SECONDS = 10
+
+
+def parse(arguments=None):
+    def from_(least):
+        def number(text):
+            if (value := int(text)) < least:
+                raise argparse.ArgumentTypeError(f"must be {least} or more")
+            return value
+
+        return number
+
+    parser = argparse.ArgumentParser(prog="scripts/chaos", description=__doc__)
+    add = parser.add_argument
+    add("--seed", type=int, default=random.randrange(10**6), help="default: a random one")
+    add("--agents", type=from_(1), default=50, metavar="N", help="default: 50")
+    add("--inputs", type=from_(1), default=2000, metavar="N", help="at least; default: 2000")
+    add("--faults", type=from_(0), default=100, metavar="N", help="default: 100")
+    add("--cluster", action="store_true", help="three NATS servers and two hosts")
+    add("--spare", action="store_true", help="one more process of each role, never struck")
+    add("--without-fence", action="store_true", help="take the fence out: the run must fail")
+    add("--patience", type=from_(1), default=120, metavar="S", help="until a stall; default: 120")
+    add("--keep", type=Path, metavar="DIR", help="keep homes and logs in this new folder")
+    add("--json", action="store_true", help="print the findings as JSON")
+    options = parser.parse_args(arguments)
+    if options.keep:
+        try:
+            options.keep.mkdir(parents=True, exist_ok=True)
+            if any(options.keep.iterdir()):
+                parser.error(f"--keep: {options.keep} is not empty")
+        except OSError as error:
+            parser.error(f"--keep: {options.keep}: {error.strerror}")
+    return options
+
+
+async def run(options, folder):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, _end_once, asyncio.current_task())
+    ledger, memory, marks = Ledger(), defaultdict(list), folder / "marks"
+    marks.touch()
+    model = Model(ledger, marks)
+    _say(f"Seed {options.seed}. Starting Holon in {folder}.")
+    async with model.serving() as model_url:
+        fleet = Fleet(folder, options, model_url, ledger)
+        async with fleet.running() as bus:
+            senders = Senders(options, fleet, model, ledger)
+            faults = Faults(options, fleet, bus, model, ledger)
+            try:
+                await senders.create_agents()
+            except GaveUp:
+                cause = (ledger.stalls + ledger.refusals)[0]
+                raise HolonError("unavailable", f"Holon did not start. {cause}") from None
+            began = time.monotonic()
+            async with asyncio.TaskGroup() as group:
+                beside = (
+                    group.create_task(faults.strike(lambda: senders.accepted)),
+                    group.create_task(_watch(fleet, senders, ledger, memory)),
+                )
+
+                def enough():
+                    failed = ledger.stalls or ledger.refusals
+                    return failed or (faults.done and senders.accepted >= options.inputs)
+
+                await senders.work(enough)
+                for task in beside:
+                    task.cancel()
+            seconds = round(time.monotonic() - began)
+            _say("Replaying the journal.")
+            records = await read_records(bus, fleet.hosts, options.patience)
+            version = bus.connection.nats.connected_server_version
+    evidence = Evidence(ledger, model.marks(), records)
+    server = f"nats-server {version.major}.{version.minor}.{version.patch}"
+    about = {"seed": options.seed, "seconds": seconds, "bus": server + " x 3" * options.cluster}
+    return about | report.findings(evidence, memory, fleet)
+
+
+def _end_once(task):
+    """A second Ctrl-C must not cut the tidying short."""
+    if not task.cancelling():
+        task.cancel()
+
+
+async def _watch(fleet, senders, ledger, memory):
+    began, next_word = time.monotonic(), PROGRESS_SECONDS
+    while True:
+        await asyncio.sleep(1)
+        for member in fleet.members:
+            if megabytes := member.megabytes():
+                memory[member.name + " (spared)" * member.spared].append((member.born, megabytes))
+        if (seconds := time.monotonic() - began) >= next_word:
+            next_word += PROGRESS_SECONDS
+            _say(
+                f"{seconds:4.0f} s: {senders.accepted} inputs, {len(ledger.faults)} faults, "
+                f"{len(ledger.calls)} model calls, {len(ledger.stalls)} stalls"
+            )
+
+
+def _say(text):
+    print(text, file=sys.stderr, flush=True)
+
+
+def main():
+    options = parse()
+    logging.getLogger("holon_bus").setLevel(logging.ERROR)  # The bus is meant to go away.
+    with contextlib.ExitStack() as stack:
+        folder = options.keep or stack.enter_context(tempfile.TemporaryDirectory(prefix="chaos-"))
+        try:
+            found = asyncio.run(run(options, Path(folder).resolve()))
+        except (asyncio.CancelledError, KeyboardInterrupt):
+            _say("Stopped, with nothing checked.")
+            sys.exit(130)
+        except HolonError as error:
+            sys.exit(str(error))
+    if options.json:
+        print(json.dumps(found, indent=2))
+    else:
+        report.show(found)
+    sys.exit(0 if found["ok"] else 1)

@@ -1,0 +1,23 @@
+"""What the parent of all role processes imports, so that a restart costs a fork and no more."""
+
+import gc
+import importlib
+import pkgutil
+import threading
+
+import holon_bus
+import holon_web
+import holon_workers
+from holon_workers.agent.models import library
+
+for package in (holon_bus, holon_workers, holon_web):
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        if not module.name.endswith("__main__"):
+            importlib.import_module(module.name)
+for name in ("daemon.roles", "http.server", "model_finding", "model_setup"):
+    importlib.import_module(f"holon_gateways.{name}")
+importlib.import_module("chaos.fleet")
+library._import_once()
+
+assert threading.active_count() == 1, "a thread would not survive the fork"
+gc.freeze()
