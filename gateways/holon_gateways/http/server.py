@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import socket
@@ -11,6 +12,7 @@ import uvicorn
 
 from holon.agents import MAIN
 from holon.records import HolonError
+from holon_bus.backup.standstill import once_resumed
 from holon_bus.bus import Bus
 from holon_bus.client import Client
 from holon_bus.home import Home
@@ -94,7 +96,8 @@ async def _keep_running(loop: Callable[[Bus, Home], Awaitable[None]], gateway: G
         await asyncio.sleep(0.05)
     while True:
         try:
-            return await loop(gateway.bus, gateway.home)
+            run = functools.partial(loop, gateway.bus, gateway.home)
+            return await (once_resumed(gateway.bus, run) if loop in LOOPS else run())
         except Exception:
             log.exception("%s failed, and starts again", loop.__module__)
             await asyncio.sleep(2)

@@ -9,13 +9,14 @@ from holon.inputs import Input, JobDone
 from holon.jobs import Job, Read
 from holon.messages import RUNTIME
 from holon_bus import layout
+from holon_bus.backup.standstill import once_resumed
 from holon_bus.bus import Bus, Live, now
 from holon_bus.codec import Undecodable
 from holon_bus.connection import Stored
 from holon_bus.fault_points import reach
 from holon_bus.home import Home
 from holon_bus.queues import Consumer
-from holon_workers.host import browse, git, github, guidance, images, mcp, memory, web
+from holon_workers.host import backup, browse, git, github, guidance, images, mcp, memory, web
 from holon_workers.host.handlers import Handlers
 from holon_workers.host.machine import Machine
 from holon_workers.host.masking import secrets_of
@@ -23,7 +24,7 @@ from holon_workers.serving import until
 
 log = logging.getLogger(__name__)
 
-PARTS = (guidance, git, memory, web, images, mcp, github, browse)
+PARTS = (guidance, git, memory, web, images, mcp, github, browse, backup)
 OPEN_FILES = 8192
 
 
@@ -64,7 +65,7 @@ async def serve(bus: Bus, home: Home, host: str, stop: asyncio.Event) -> None:
         machine = Machine(home, show, handlers=handlers, settings=bus.settings)
         await stack.enter_async_context(bus.answering(layout.host_reads(host), Read, machine.read))
         jobs = Consumer(bus.connection, layout.jobs_queue(host), work_on)
-        async with until(stop, jobs.run()):
+        async with until(stop, once_resumed(bus, jobs.run)):
             jobs.stop_taking()
 
 
