@@ -43,7 +43,7 @@ async def test_started_with_no_result_is_unknown(host, marker):
 async def test_a_worker_that_stops_mid_write_stores_the_result(host, monkeypatch):
     (host.root / "f").write_text("a")
     writing, go, commit = threading.Event(), threading.Event(), disk.commit
-    monkeypatch.setattr(disk, "commit", lambda files: (writing.set(), go.wait(), commit(files)))
+    monkeypatch.setattr(disk, "commit", lambda *args: (writing.set(), go.wait(), commit(*args)))
     job = asyncio.create_task(host.do(GROW, "job_1"))
     await asyncio.to_thread(writing.wait)
     job.cancel()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 from holon import github
@@ -31,7 +32,7 @@ from holon.web import FetchPage, SearchWeb
 from holon_bus.home import Home
 from holon_workers.host.commands import Command, unstarted
 from holon_workers.host.failures import EXPECTED, failure, masked
-from holon_workers.host.files import changes, disk
+from holon_workers.host.files import redo
 from holon_workers.host.files.reading import read_file
 from holon_workers.host.handlers import Handlers
 from holon_workers.host.once import Begin, locked, once
@@ -77,8 +78,10 @@ class Machine:
             return
         try:
             async with self._queue(job):
-                folder = self._home.folder("jobs", folder_name(job.agent_id))
-                outcome = await once(folder / folder_name(job.id), partial(self._answer, job))
+                note = self._note(job)
+                outcome = await once(note.with_suffix(""), partial(self._answer, job), note)
+                with contextlib.suppress(OSError):
+                    note.unlink()
         except EXPECTED as error:
             outcome = failure(error)
         yield outcome
@@ -116,6 +119,10 @@ class Machine:
                 place.secrets.learn(await self._settings())
         return place
 
+    def _note(self, job: Job) -> Path:
+        """It lies beside the job's marker."""
+        return self._home.folder("jobs", folder_name(job.agent_id)) / f"{folder_name(job.id)}.redo"
+
     def _queue(self, job: Job) -> asyncio.Lock:
         """Keeps an agent's file changes, and each task's input, in the order they were given."""
         lane = "files"
@@ -138,10 +145,10 @@ class Machine:
             case WriteFile() | EditFile() | ApplyPatch():
                 # Held from the reading to the writing, so that no edit overwrites another.
                 async with locked(self._home.folder("jobs") / ".files.lock"):
-                    files, text = await asyncio.to_thread(changes.prepare, place, action)
+                    change = await asyncio.to_thread(redo.Change, self._note(job), place, action)
                     await begin()
-                    await asyncio.to_thread(disk.commit, files)
-                return Outcome(text=text, changed=tuple(map(str, files)))
+                    await asyncio.to_thread(change.commit)
+                return Outcome(text=change.text, changed=tuple(map(str, change.files)))
         return await self._handlers.actions[type(action)](place, action, begin)
 
 

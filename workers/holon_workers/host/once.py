@@ -44,13 +44,17 @@ async def locked(path: Path) -> AsyncIterator[BinaryIO]:
         yield file
 
 
-async def once(marker: Path, act: Callable[[Begin], Awaitable[Outcome]]) -> Outcome:
+async def once(
+    marker: Path, act: Callable[[Begin], Awaitable[Outcome]], note: Path | None = None
+) -> Outcome:
+    """A job that left a `note` of how to finish is run again if it was cut short."""
     async with locked(marker) as file:
         if stored := await asyncio.to_thread(file.read):
             try:
                 return Outcome.model_validate_json(stored.removeprefix(STARTED))
             except ValidationError:
-                return UNKNOWN
+                if not (note and note.exists()):
+                    return UNKNOWN
         begun = False
 
         def write(data: bytes) -> None:
