@@ -23,6 +23,7 @@ from holon_bus.buckets import Bucket
 from holon_bus.codec import Codec, R, Undecodable
 from holon_bus.connection import TIMEOUT, Connection, Unreachable
 from holon_bus.deeds import Deeds
+from holon_bus.insisting import REQUEST_ID, insist
 from holon_bus.journal import Journal
 from holon_bus.routes import Routes
 from holon_bus.setup import set_up
@@ -160,12 +161,16 @@ class Bus:
     async def ask_host(self, host: str, read: Read, patience: float = 5) -> Outcome:
         """A host that is just restarting is waited for."""
         timeout = 30 + getattr(read.query, "wait_ms", 0) / 1000
-        give_up = asyncio.get_running_loop().time() + patience
+        clock, data = asyncio.get_running_loop().time, await self.codec.encode(read)
+        began, give_up = clock(), None
         while True:
             try:
-                return await self.ask(layout.host_reads(host), read, Outcome, timeout)
+                answer = await insist(self.connection, layout.host_reads(host), data, timeout)
+                return await self.codec.decode(Outcome, answer)
             except Unreachable:
-                if asyncio.get_running_loop().time() > give_up:
+                # It may have been there until a moment ago, unless it let the whole time pass.
+                give_up = give_up or (clock() if clock() < began + timeout else began) + patience
+                if clock() >= give_up:
                     await self.events_end()  # Raises if it is the bus that is away.
                     raise HostAbsent(f"The host {host}") from None
                 await asyncio.sleep(0.1)
@@ -175,7 +180,7 @@ class Bus:
         self, subject: str, kind: type[R], answer: Callable[[R], Awaitable[BaseModel]]
     ) -> AsyncIterator[None]:
         """Answer `ask`s side by side, sharing them with others who answer the same subject."""
-        running: set[asyncio.Task[None]] = set()
+        running: dict[str, asyncio.Task[None]] = {}
 
         async def reply(message: Msg) -> None:
             try:
@@ -185,12 +190,14 @@ class Bus:
                 log.exception("A request on %s got no answer", subject)
 
         async def on_message(message: Msg) -> None:
-            running.add(task := asyncio.create_task(reply(message)))
-            task.add_done_callback(running.discard)
+            id = (message.headers or {}).get(REQUEST_ID, message.reply)
+            if id not in running:
+                running[id] = task = asyncio.create_task(reply(message))
+                task.add_done_callback(lambda _: running.pop(id))
 
         try:
             async with self.connection.listen(subject, on_message, group="holon"):
                 yield
         finally:
-            for task in running:
+            for task in running.values():
                 task.cancel()
