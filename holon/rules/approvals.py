@@ -96,7 +96,8 @@ def report(step: Step, ask_id: str, result: CallResult) -> None:
         step.emit(TaskChanged(task=task))
     if thread in step.state.threads:
         text = f"{ask_id} was approved, so {result.name} was called. Its result:\n{result.text}"
-        tell(step, thread, text, origin)
+        # The next request may have no room for it. Only a call that was itself a wait sleeps on.
+        tell(step, thread, text, origin, wakes=step.state.threads[thread].wait is None)
 
 
 def _refuse(step: Step, ask: Ask, why: str) -> None:

@@ -84,6 +84,18 @@ def test_a_denial_and_an_expiry_go_back_to_the_model():
     assert not desk.jobs and not desk.state.asks
 
 
+def test_an_approved_calls_outcome_is_told_even_if_the_next_request_has_no_room_for_it():
+    desk, wait = under(ASK_PUSH), call("WaitFor", wake="external", reason="r")
+    item = desk.open_item("Ship", PUSH)
+    decide(desk)
+    desk.say("Much to read. " * 10_000, work_item_id=item)
+    desk.command_ends(desk.jobs[0].id, text="pushed")
+    desk.reply(wait)
+    assert desk.turn_thread == item and "pushed" in desk.unread(item)[0]
+    desk.reply(wait)
+    assert desk.turn_thread is None and not desk.unread(item)
+
+
 def test_a_rule_that_denies_outweighs_an_earlier_approval():
     desk = under(ASK_PUSH)
     item = desk.open_item("Ship", PUSH)
