@@ -1,0 +1,144 @@
+"""A warm parent that forks Holon's roles, and forks each again whenever it has crashed.
+
+It has imported the code and holds no state, so a restart costs milliseconds. It takes one JSON
+order a line: a story's folder and environment to start its roles, or the folder alone to end them.
+"""
+
+import contextlib
+import gc
+import hashlib
+import json
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+from nats.aio.msg import Msg
+
+from crashes import story
+from holon import effects
+from holon.events import Commit, TakenOver
+from holon.jobs import Job, Outcome
+from holon.state import State
+from holon.views import Shown
+from holon_bus import fault_points, layout
+from holon_bus.connection import Stored
+from holon_bus.journal import Loaded
+from holon_bus.routes import Routed
+from holon_gateways.daemon import roles
+from holon_workers import absences, alarms, router  # noqa: F401
+from holon_workers.agent import worker as agent_worker
+from holon_workers.host import worker as host_worker  # noqa: F401
+
+
+class Seconds(float):
+    """The server takes only whole nanoseconds."""
+
+    def __mul__(self, other):
+        return round(float(self) * other)
+
+
+def traits(value):
+    """What tells one occurrence of a point from another, and is the same when it is repeated."""
+    match value:
+        case Commit(events=events):
+            kinds = [event.type for event in events if not isinstance(event, TakenOver)]
+            # Each crash causes a takeover, so dying at those too would never end.
+            return ["takeover"] if events and not kinds else [str(value.cursors), *kinds]
+        case State():
+            calls = len(value.turn.calls) if value.turn else 0
+            return [f"{value.agent_id}, reply {value.usage.calls}, {calls} open calls"]
+        case Loaded():
+            return traits([value.state, value.head])
+        case Stored() | Routed():
+            return [f"{getattr(value, 'subject', 'event')} {value.seq}"]
+        case Msg():
+            return [f"{value.subject} {value.metadata.sequence.stream}"]
+        case Job():
+            return [value.id]
+        case Outcome(output=output):
+            return ["running" if output and not output.ending else "ended"]
+        case list() | tuple():
+            return [trait for one in value for trait in traits(one)]
+    if isinstance(value, Shown):
+        return [type(value).__name__]
+    return [repr(value)] if type(value).__module__ == effects.__name__ else []
+
+
+def watch(folder, role, fatal):
+    """Note each occurrence of every point. At the fatal one, die unless it is a repeat."""
+
+    def watcher(point):
+        frame = sys._getframe(2)
+        while not (found := traits(list(frame.f_locals.values()))):
+            frame = frame.f_back
+        name = f"{role} {point} {hashlib.sha256(repr(found).encode()).hexdigest()[:16]}"
+        if "takeover" not in found and not (folder / "reached" / name).exists():
+            (folder / "reached" / name).write_text(repr(found))
+            if [role, point] == fatal:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    fault_points.watcher = watcher
+
+
+def fork(work, *args):
+    if pid := os.fork():
+        return pid
+    try:
+        work(*args)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def play(folder, role, fatal):
+    watch(folder, role, fatal)
+    sys.argv[1:] = [role]
+    roles.main()
+
+
+def keep(folder, role, fatal, env):
+    os.setpgid(0, 0)
+    os.environ.update(env)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    for stream in (1, 2):
+        os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_APPEND | os.O_CREAT), stream)
+    while os.waitpid(fork(play, folder, role, fatal), 0)[1] == signal.SIGKILL:
+        story.note(folder / "deaths", role)
+    story.note(folder / "log", f"The {role} ended by itself.")
+
+
+def end(keepers):
+    for pid in keepers:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+
+
+def main():
+    layout.ACK_WAIT = Seconds(0.3)
+    for name, module in sys.modules.items():
+        if name.startswith("holon") and hasattr(module, "SNAPSHOT_EVERY"):
+            module.SNAPSHOT_EVERY = 8
+    agent_worker.Models = story.Model
+    gc.freeze()
+    keepers = {}
+    try:
+        for order in map(json.loads, sys.stdin):
+            folder = Path(order["folder"])
+            if folder in keepers:
+                end(keepers.pop(folder))
+            else:
+                given = order["fatal"], order["env"]
+                keepers[folder] = [fork(keep, folder, role, *given) for role in story.ROLES]
+                for pid in keepers[folder]:
+                    os.setpgid(pid, pid)
+            print(flush=True)
+    finally:
+        end(pid for pids in keepers.values() for pid in pids)
+
+
+if __name__ == "__main__":
+    main()
