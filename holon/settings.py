@@ -58,6 +58,8 @@ ProviderId = Annotated[str, _shaped(_PROVIDER, "a provider id such as my-proxy o
 Variable = Annotated[str, _shaped(r"[A-Za-z_]\w*", "the name of an environment variable")]
 BaseUrl = Annotated[str, AfterValidator(_base_url)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Days = Annotated[float, Field(gt=0, le=100_000, allow_inf_nan=False)]
+Megabytes = Annotated[float, Field(gt=0, le=10**12, allow_inf_nan=False)]
 Tokens = Annotated[int, Field(gt=0)]
 Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -185,6 +187,35 @@ class BusSettings(Record):
     )
 
 
+class StorageSettings(Record):
+    trace_days: Days = Field(
+        default=90, description="How long traces, and ended tasks, timers and asks, are kept."
+    )
+    trace_max_mb: Megabytes = Field(
+        default=2000, description="The size of all traces, past which the oldest go."
+    )
+    event_days: Days = Field(default=30, description="How long outside events are kept.")
+    event_max_count: int = Field(
+        default=10_000, gt=0, lt=2**62, description="How many outside events are kept."
+    )
+    event_max_mb: Megabytes = Field(
+        default=500, description="The size of all outside events, past which the oldest go."
+    )
+    child_days: Days = Field(
+        default=30, description="How long the trace of a finished child or temporary agent is kept."
+    )
+    output_days: Days = Field(default=30, description="How long a command's output is kept.")
+    output_max_mb: Megabytes = Field(
+        default=2000, description="The size of ended commands' output on each host."
+    )
+    trash_days: Days = Field(default=30, description="How long things stay in trash/.")
+    cache_days: Days = Field(default=30, description="How long an unused GitHub mirror is kept.")
+    min_free_mb: Megabytes = Field(
+        default=250,
+        description="With less free disk, new input is refused. A tenth of the disk at most.",
+    )
+
+
 class Settings(Record):
     model: ModelSettings = ModelSettings()
     models: ModelsSettings = ModelsSettings()
@@ -202,3 +233,4 @@ class Settings(Record):
         "HOLON_CALLBACK_BASE_URL overrides it for the latter.",
     )
     bus: BusSettings = BusSettings()
+    storage: StorageSettings = StorageSettings()

@@ -2,22 +2,25 @@
 
 import asyncio
 import hashlib
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import msgpack
 import nats.errors
+from cachetools import TTLCache
 from nats.js.errors import NotFoundError
 from nats.js.object_store import ObjectStore
 from pydantic import BaseModel, ValidationError
 
 from holon.records import HolonError, explain
-from holon_bus import layout
+from holon_bus import blobs, layout
 from holon_bus.connection import Connection, Unreachable
 
 FORMAT = 1
 SPILL_BYTES = 256 * 1024
 """Well below any server's `max_payload`, since going over that closes the connection for good."""
+RENEW_SECONDS = 300
 
 R = TypeVar("R", bound=BaseModel)
 T = TypeVar("T")
@@ -58,6 +61,8 @@ class Codec:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._store: ObjectStore | None = None
+        # By the wall clock, which also counts the time for which the machine slept.
+        self._renewed = TTLCache[str, bool](1000, RENEW_SECONDS, time.time)
 
     async def encode(self, record: BaseModel, **beside: Any) -> bytes:
         data = pack(record.model_dump() | beside)
@@ -73,12 +78,15 @@ class Codec:
         return validate(kind, await self.fields(data))
 
     async def put_blob(self, data: bytes) -> str:
-        """Blobs are named by their content, so storing one twice is harmless."""
+        """Blobs are named by their content, so storing one twice is harmless.
+
+        It is safe from collection for most of an hour. What refers to it must be stored by then.
+        """
         name = hashlib.sha256(data).hexdigest()
-        try:
-            await self._with_store(lambda store: store.get_info(name))
-        except NotFoundError:
-            await self._with_store(lambda store: store.put(name, data))
+        if name not in self._renewed:
+            if not await blobs.renew(self._connection, name):
+                await self._with_store(lambda store: store.put(name, data))
+            self._renewed[name] = True
         return name
 
     async def get_blob(self, name: str) -> bytes:

@@ -12,6 +12,7 @@ from holon import events as ev
 from holon.exchange import CallResult
 from holon.records import Record
 from holon.work import item_id
+from holon_bus.client.history import continues
 from holon_bus.journal import Committed
 
 PAGE_ENTRIES, PAGE_COMMITS = 30, 600
@@ -53,6 +54,8 @@ class Stretch:
     has_earlier: bool = False
     is_full: bool = False
     """What is earlier takes a page of its own."""
+    was_cut: bool = False
+    """What was earlier has been dropped."""
 
 
 async def read(
@@ -75,6 +78,11 @@ async def read(
             entries += shown
             fresh_entries += 0 if pinned else shown
             fresh_commits += not pinned
+    if not stretch.has_earlier and item:
+        opened = (e for one in taken for e in one.commit.events if isinstance(e, ev.WorkOpened))
+        stretch.was_cut = all(event.thread != item for event in opened)
+    elif not stretch.has_earlier and taken:
+        stretch.was_cut = continues(taken[-1].commit)
     stretch.start = taken[-1].seq if stretch.has_earlier and taken else 0
     stretch.entries = _joined(taken[::-1], window.trace, item)
     return stretch

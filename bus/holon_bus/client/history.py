@@ -17,6 +17,7 @@ from holon_bus.journal import Committed
 PER_COMMIT = 100_000
 """An event's number is its commit's sequence times this, plus its place in the commit."""
 _LIVE_BACKLOG = 1000
+DROPPED = "Older trace was dropped: it was past the limits in the storage settings."
 
 
 class JournalEvent(Record):
@@ -83,7 +84,7 @@ class History:
             agent_id,
             before_seq=int(cursor) if cursor else None,
             limit=limit,
-            types=("message_admitted", "replied", "call_finished"),
+            types=("message_admitted", "replied", "call_finished", "trace_dropped"),
         )
         return [line for event in reversed(page.events) for line in lines(event)]
 
@@ -123,10 +124,13 @@ class History:
 
         async def read_journal() -> None:
             try:
-                commits = self._journal.follow(name, max(after_seq // PER_COMMIT - 1, 0))
+                start, latest = max(after_seq // PER_COMMIT - 1, 0), dict[str, int]()
+                commits = self._journal.follow(name, start)
                 async with contextlib.aclosing(commits):
                     async for entry in commits:
-                        for event in _events(entry):
+                        missed = entry.commit.prev > latest.get(entry.commit.agent_id, start)
+                        latest[entry.commit.agent_id] = entry.seq
+                        for event in _events(entry, after_gap=missed):
                             if event.event_seq > after_seq:
                                 await arrivals.put(event)
             except Exception as error:
@@ -153,9 +157,11 @@ class History:
         else:
             commits = self._journal.backwards(agent_id, high // PER_COMMIT)
         found: list[JournalEvent] = []
+        first = await self._journal.after(agent_id, 0)
         async with contextlib.aclosing(commits):
             async for entry in commits:
-                events = [e for e in _events(entry) if low < e.event_seq < high]
+                is_first = first is not None and entry.seq == first.seq
+                events = [e for e in _events(entry, after_gap=is_first) if low < e.event_seq < high]
                 events = [e for e in events if not types or e.type in types]
                 found += events if order == "asc" else reversed(events)
                 inside = low // PER_COMMIT <= entry.seq <= high // PER_COMMIT
@@ -180,6 +186,8 @@ def lines(event: JournalEvent) -> Iterator[Line]:
         origin, name = event.provenance["origin"], event.provenance["name"]
         speaker = f"{origin}:{name}" if name and origin in ("operator", "agent") else origin
         yield line("message", speaker, payload["message"]["text"])
+    elif event.type == "trace_dropped":
+        yield line("message", "runtime", payload["text"])
     elif event.type == "call_finished":
         yield line("result", payload["result"]["name"], payload["result"]["text"])
     elif event.type == "replied":
@@ -188,7 +196,23 @@ def lines(event: JournalEvent) -> Iterator[Line]:
         yield from (line("call", c["name"], c["arguments"]) for c in payload["reply"]["calls"])
 
 
-def _events(entry: Committed) -> Iterator[JournalEvent]:
+def continues(commit: ev.Commit) -> bool:
+    """Whether the agent had commits before this one. A deleted namesake's do not count."""
+    return bool(commit.prev) and not any(isinstance(e, ev.AgentCreated) for e in commit.events)
+
+
+def _events(entry: Committed, *, after_gap: bool) -> Iterator[JournalEvent]:
+    if after_gap and continues(entry.commit):
+        yield JournalEvent(
+            id=f"event_{entry.seq * PER_COMMIT}",
+            event_seq=entry.seq * PER_COMMIT,
+            ts=entry.commit.at,
+            agent_id=entry.commit.agent_id,
+            work_item_id=None,
+            type="trace_dropped",
+            provenance={"origin": "runtime"},
+            payload={"text": DROPPED},
+        )
     for place, event in enumerate(entry.commit.events, 1):
         seq = entry.seq * PER_COMMIT + place
         yield JournalEvent(

@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import re
+import shutil
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -54,7 +55,12 @@ def prepare_server(home: Home, binary: Path) -> EmbeddedServer:
         "listen": f"{HOST}:{port}",
         "max_payload": MAX_PAYLOAD,
         # The default syncs every two minutes, so a power cut would lose acknowledged writes.
-        "jetstream": {"sync_interval": "always", "store_dir": str(folder)},
+        "jetstream": {
+            "sync_interval": "always",
+            "store_dir": str(folder),
+            # The default is a share of what is free at the start, and outlasts a full disk.
+            "max_file_store": shutil.disk_usage(folder).total,
+        },
         "system_account": "SYSTEM",
     }
     with changing_config(home) as written:

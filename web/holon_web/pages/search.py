@@ -29,4 +29,6 @@ async def entry(
     commit = None
     if memo.kind not in ("note", "memory") and address.isdigit():
         commit = await visit.holon.bus.journal.after(memo.agent_id, int(address))
-    return await visit.show("memo", memo=memo, seq=commit.seq if commit else None)
+    # A copy that outlived its trace has no place in the conversation.
+    seq = commit.seq if commit and commit.commit.prev == int(address) else None
+    return await visit.show("memo", memo=memo, seq=seq)

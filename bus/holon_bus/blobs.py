@@ -1,0 +1,39 @@
+"""Keeping a blob and collecting it, which race.
+
+Both write the blob's entry in the object store, expecting the one that they read. So a writer that
+renews a blob stops its collection, or else finds it gone and stores it again.
+"""
+
+import base64
+import contextlib
+import json
+
+from holon_bus import layout
+from holon_bus.connection import Conflict, Connection, Stored
+
+STREAM = f"OBJ_{layout.BLOBS}"
+ENTRIES, CHUNKS = (f"$O.{layout.BLOBS}.{part}." for part in "MC")
+
+
+async def renew(connection: Connection, name: str) -> bool:
+    """Whether the blob is there. If so it now counts as new."""
+    subject = ENTRIES + base64.urlsafe_b64encode(name.encode()).decode()
+    while (entry := await connection.last(STREAM, subject)) and not is_deleted(entry):
+        with contextlib.suppress(Conflict):
+            await connection.append(subject, entry.data, after=entry.seq, Nats_Rollup="sub")
+            return True
+    return False
+
+
+async def collect(connection: Connection, entry: Stored) -> None:
+    """Remove a blob, unless it has been renewed since `entry` was read."""
+    fields = json.loads(entry.data) | {"deleted": True}
+    with contextlib.suppress(Conflict):
+        data = json.dumps(fields).encode()
+        seq, _ = await connection.append(entry.subject, data, after=entry.seq, Nats_Rollup="sub")
+        await connection.purge(STREAM, CHUNKS + fields["nuid"], seq)
+        await connection.purge(STREAM, entry.subject, seq + 1)
+
+
+def is_deleted(entry: Stored) -> bool:
+    return bool(json.loads(entry.data).get("deleted"))

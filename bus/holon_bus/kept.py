@@ -1,0 +1,49 @@
+"""Copies of the commits and events that must outlive the stretch of their stream.
+
+Retention cuts streams only from the start, which is one request however much goes and leaves no
+holes for readers. What is still needed from before the cut is copied here first.
+"""
+
+from typing import Literal
+
+from holon_bus.connection import Connection, Stored
+
+STREAM = "KV_kept"
+Reason = Literal["open", "report"]
+"""Open work's conversation needs the commit, or it holds a report."""
+
+
+def commit(agent_id: str, reason: Reason | Literal["*"], address: int | Literal["*"]) -> str:
+    return f"$KV.kept.{agent_id}.{reason}.{address}"
+
+
+def event(agent_id: str, work_item_id: str, seq: int | Literal["*"]) -> str:
+    return f"$KV.kept.{agent_id}.event.{work_item_id}.{seq}"
+
+
+def number(subject: str) -> int:
+    """The address or sequence in a copy's subject."""
+    return int(subject.rpartition(".")[2])
+
+
+async def find_commit(connection: Connection, agent_id: str, address: int) -> Stored | None:
+    return await connection.last(STREAM, commit(agent_id, "open", address)) or (
+        await connection.last(STREAM, commit(agent_id, "report", address))
+    )
+
+
+async def forget_commits(connection: Connection, agent_id: str, below: int) -> None:
+    for subject in await subjects(connection, STREAM, commit(agent_id, "*", "*")):
+        if number(subject) < below:
+            await connection.api(f"STREAM.PURGE.{STREAM}", filter=subject)
+
+
+async def subjects(connection: Connection, stream: str, pattern: str) -> set[str]:
+    found: set[str] = set()
+    while True:
+        endpoint = f"STREAM.INFO.{stream}"
+        info = await connection.api(endpoint, subjects_filter=pattern, offset=len(found))
+        before = len(found)
+        found.update(info["state"].get("subjects") or ())
+        if len(found) == before or len(found) >= info.get("total", 0):
+            return found

@@ -1,0 +1,197 @@
+"""The host's own retention, and its account of what uses its disk."""
+
+import asyncio
+import contextlib
+import fcntl
+import logging
+import os
+import re
+import shutil
+import time
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from holon.records import HolonError, Record
+from holon.settings import StorageSettings
+from holon.storage import MB, PART, Disk, Use, in_units
+from holon_bus import layout
+from holon_bus.bus import Bus
+from holon_bus.home import Home
+from holon_bus.layout import DAY
+from holon_workers.host.handlers import Handlers
+from holon_workers.host.spool import Spool
+from holon_workers.retention.evidence import Evidence, reports
+from holon_workers.retention.sweep import LOW_WATER
+
+log = logging.getLogger(__name__)
+
+FIRST_SECONDS, SWEEP_SECONDS, MEASURE_SECONDS = 60, 900, 30
+MARKER_DAYS = 365
+"""A job that is repeated later than this would run again."""
+SCRATCH_DAYS = ASK_AGAIN_DAYS = 7
+DROPPED = b"[This output was dropped: it was past the limits in the storage settings.]\n"
+
+
+@contextlib.asynccontextmanager
+async def serve(bus: Bus, home: Home, host: str) -> AsyncIterator[Handlers]:
+    measuring: asyncio.Task[Disk] | None = None
+    latest, measured_at = Disk(name=host, warning="It is still being measured."), 0.0
+
+    async def answer(_: Record) -> Disk:
+        """A large home takes long to walk, so the answer may be the one before."""
+        nonlocal measuring, latest, measured_at
+        if measuring is None or (measuring.done() and time.time() > measured_at + MEASURE_SECONDS):
+            walk = asyncio.to_thread(measure, home, host, (await bus.settings()).storage)
+            measuring, measured_at = asyncio.create_task(walk), time.time()
+        await asyncio.wait([measuring], timeout=1.5)
+        latest = measuring.result() if measuring.done() else latest
+        return latest.but(free_bytes=shutil.disk_usage(home.folder()).free)
+
+    async def keep_sweeping() -> None:
+        await asyncio.sleep(FIRST_SECONDS)
+        while True:
+            try:
+                await sweep(bus, home, time.time())
+            except (HolonError, OSError) as error:
+                log.warning("The host's files will be swept later: %s", error)
+            await asyncio.sleep(SWEEP_SECONDS)
+
+    sweeping = asyncio.create_task(keep_sweeping())
+    try:
+        async with bus.answering(layout.host_part(host, PART), Record, answer):
+            yield Handlers()
+    finally:
+        sweeping.cancel()
+
+
+async def sweep(bus: Bus, home: Home, at: float) -> None:
+    limits = (await bus.unheld_world()).settings.storage
+    await _sweep_spools(bus, home, limits, at)
+    for path in list(home.path.glob("trash/*")):
+        if at - _discarded_at(path) > limits.trash_days * DAY and not await _is_evidence(bus, path):
+            await bus.unheld_world()
+            await asyncio.to_thread(_remove, path)
+    await bus.unheld_world()
+    await asyncio.to_thread(_sweep_files, home, limits, at)
+
+
+@dataclass(frozen=True, order=True)
+class _Ended:
+    at: float
+    path: Path
+    size: int
+
+
+async def _sweep_spools(bus: Bus, home: Home, limits: StorageSettings, at: float) -> None:
+    """A spool is also its command's once-marker, so its output goes long before it does."""
+    spools, evidence = await asyncio.to_thread(lambda: sorted(_ended(home, at))), Evidence(bus)
+    used, cap = sum(one.size for one in spools), limits.output_max_mb * MB
+    excess = used - LOW_WATER * cap if used > cap else 0
+    for one in spools:
+        age, spool = (at - one.at) / DAY, Spool(one.path)
+        whole = age > max(MARKER_DAYS, limits.output_days)
+        if not (whole or (one.size and (age > limits.output_days or excess > 0))):
+            continue
+        agent_id = (spool.get("agent") or b"").decode()
+        if agent_id and one.path.name in await evidence.tasks(agent_id):
+            (one.path / "needed").touch()
+            os.utime(one.path / "needed", (at, at))
+        elif not spool.supervised():  # What it left running may still write.
+            await bus.unheld_world()
+            await asyncio.to_thread(_remove if whole else _drop_output, one.path)
+            excess -= one.size
+
+
+def _ended(home: Home, at: float) -> Iterator[_Ended]:
+    for path in home.path.glob("spool/*"):
+        spool = Spool(path)
+        with contextlib.suppress(OSError):
+            if at - _changed(path / "needed") < ASK_AGAIN_DAYS * DAY:
+                continue
+            if ended := _changed(path / "ending"):
+                size = 0 if spool.has("dropped") else sum(b - a for a, b in spool.segments())
+                yield _Ended(ended, path, size)
+            elif not spool.taken():  # It was stopped before it started.
+                yield _Ended(_changed(path), path, 0)
+
+
+def _drop_output(path: Path) -> None:
+    """The note stands where the output did, so that every reader shows it."""
+    for file in (*path.glob("output.*"), *path.glob("input/*"), path / "result", path / "yielded"):
+        file.unlink(missing_ok=True)
+    (path / "output.0").write_bytes(DROPPED)
+    (path / "dropped").touch()
+
+
+def _discarded_at(path: Path) -> float:
+    """From its name, since a move keeps a file's own times."""
+    with contextlib.suppress(ValueError, IndexError):
+        stamp = datetime.strptime(f"{path.name.split('-')[-2]}Z", "%Y%m%dT%H%M%S%z")
+        return stamp.timestamp()
+    return path.lstat().st_ctime
+
+
+async def _is_evidence(bus: Bus, path: Path) -> bool:
+    """A finished agent's home is in the trash, with any files that its report lists."""
+    name = path.name.rsplit("-", 2)[0]
+    if not re.fullmatch(r"[a-z0-9_-]+", name):
+        return False
+    files = (file for report in await reports(bus, name) for file in report.changed_files)
+    return any(f"/agents/{name}/" in file for file in files)
+
+
+def _sweep_files(home: Home, limits: StorageSettings, at: float) -> None:
+    for pattern, days in (("jobs/*/*", MARKER_DAYS), ("tmp/*", SCRATCH_DAYS)):
+        for path in home.path.glob(pattern):
+            if at - _changed(path) > days * DAY:
+                _remove(path)
+    for folder in home.path.glob("jobs/*/"):
+        is_gone = not (home.path / "agents" / folder.name).exists()
+        if is_gone and at - _changed(folder) > SCRATCH_DAYS * DAY:
+            with contextlib.suppress(OSError):  # It goes only if it is empty.
+                folder.rmdir()
+    for lock in home.path.glob("cache/github/*.lock"):
+        with open(lock, "rb") as file, contextlib.suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Each use writes HEAD. Without its refs, a half-removed mirror promises nothing.
+            if at - _changed((mirror := lock.with_suffix("")) / "HEAD") > limits.cache_days * DAY:
+                for path in (mirror / "packed-refs", mirror / "refs", mirror):
+                    _remove(path)
+
+
+def _changed(path: Path) -> float:
+    try:
+        return path.lstat().st_mtime
+    except FileNotFoundError:
+        return 0
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def measure(home: Home, host: str, limits: StorageSettings) -> Disk:
+    known = {
+        "spool": f"{limits.output_days:g} days, {in_units(limits.output_max_mb * MB)}",
+        "jobs": f"{MARKER_DAYS} days",
+        "trash": f"{limits.trash_days:g} days",
+        "cache": f"{limits.cache_days:g} days unused",
+        "tmp": f"{SCRATCH_DAYS} days",
+    }
+    folders = {path.name for path in home.path.glob("*/") if path.is_dir()} | {"spool"}
+    uses = [Use(name=f"{n}/", bytes=_size(home.path / n), limit=known.get(n, "")) for n in folders]
+    return Disk(name=host, uses=tuple(sorted(uses, key=lambda use: (-use.bytes, use.name))))
+
+
+def _size(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += os.lstat(os.path.join(parent, name)).st_blocks * 512
+    return total

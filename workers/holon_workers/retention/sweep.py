@@ -1,0 +1,101 @@
+"""What the steps of one pass share: reading a stream in pages, and finding where to cut it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import TypeVar
+
+from holon.records import Record
+from holon.settings import StorageSettings
+from holon_bus.buckets import Bucket
+from holon_bus.bus import Bus
+from holon_bus.connection import Stored
+
+AT_ONCE = 16
+"""Writes side by side, since a replicated one is slow by itself."""
+LOW_WATER = 0.9
+"""What is over a limit is cut to this part of it, so that it is not cut at every pass."""
+
+T = TypeVar("T")
+
+
+class Place(Record):
+    seq: int = 0
+
+
+@dataclass
+class Weight:
+    """The bytes of the blobs that a stream refers to, which count towards its limit."""
+
+    bytes: float = 0
+
+
+@dataclass(frozen=True)
+class Sweep:
+    bus: Bus
+    limits: StorageSettings
+    at: datetime
+
+    async def state(self, stream: str) -> dict[str, int]:
+        return dict((await self.bus.connection.api(f"STREAM.INFO.{stream}"))["state"])
+
+    async def place(self, name: str) -> int:
+        """The sequence up to which an earlier pass has done this."""
+        return (await self._places.get(name) or Place()).seq
+
+    async def move(self, name: str, seq: int) -> None:
+        await self.bus.unheld_world()
+        await self._places.put(name, Place(seq=seq))
+
+    async def pages(
+        self, stream: str, after: int = 0, upto: int = 2**62, subject: str = ">"
+    ) -> AsyncIterator[list[Stored]]:
+        """Only the leader says that there is no more, since a page may be cut short."""
+        connection = self.bus.connection
+        while (first := await connection.next(stream, subject, after)) and first.seq <= upto:
+            page = [first, *await connection.page(stream, subject, first.seq)]
+            after = page[-1].seq
+            yield [stored for stored in page if stored.seq <= upto]
+
+    async def queued(self, stream: str) -> AsyncIterator[Stored]:
+        """One by one, since a work queue allows no second consumer."""
+        after = 0
+        while stored := await self.bus.connection.next(stream, ">", after):
+            after = stored.seq
+            yield stored
+
+    async def expired(self, stream: str, after: int, days: float, slack: float = 0.01) -> int:
+        """The last sequence older than that, once the first is overdue by `slack`. Else `after`."""
+
+        async def is_older(seq: int, days: float) -> bool:
+            stored = await self.bus.connection.next(stream, ">", seq - 1)
+            return bool(stored and self.at - datetime.fromisoformat(stored.time) > timedelta(days))
+
+        if not await is_older(after + 1, days * (1 + slack)):
+            return after
+        low, high = after + 1, (await self.state(stream))["last_seq"] + 1
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if await is_older(middle, days) else (low, middle)
+        return low
+
+    async def each(self, things: Iterable[T], do: Callable[[T], Awaitable[object]]) -> None:
+        """In batches, each of which waits for a backup."""
+        things = list(things)
+        for start in range(0, len(things), AT_ONCE):
+            await self.bus.unheld_world()
+            batch = things[start : start + AT_ONCE]
+            for result in await asyncio.gather(*map(do, batch), return_exceptions=True):
+                if isinstance(result, BaseException):
+                    raise result
+
+    async def purge(self, stream: str, upto: int, subject: str = "") -> None:
+        if upto > 0:  # The server takes a cut at 1 for "everything".
+            await self.bus.unheld_world()
+            only = {"filter": subject} if subject else {}
+            await self.bus.connection.api(f"STREAM.PURGE.{stream}", seq=upto + 1, **only)
+
+    @property
+    def _places(self) -> Bucket[Place]:
+        return Bucket(self.bus.connection, self.bus.codec, "retention", Place)
