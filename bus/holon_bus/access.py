@@ -15,6 +15,7 @@ from holon.records import HolonError
 
 BUS = "HOLON_BUS"
 _WAYS = ("PASSWORD", "TOKEN", "NKEY", "CREDS")
+_FILE = re.compile(r"(HOLON_\w+|\w+_KEY|\w+_TOKEN)_FILE")
 _SEED = re.compile(r"\bSU[A-Z2-7]{56}\b")
 _JWT = re.compile(r"\beyJ[\w-]+\.[\w-]+\.[\w-]+")
 
@@ -73,6 +74,18 @@ def login_options(prefix: str, url: str) -> dict[str, Any]:
     if "%" in url and (in_url := re.match(r"\w+://([^:@]+):([^,]+)@", url)):
         return {"user": unquote(in_url[1]), "password": unquote(in_url[2])}
     return {}
+
+
+def secret(name: str) -> str:
+    """What the variable holds, or the file that NAME_FILE names. Empty if neither is set."""
+    return _Secret(name)() if _is_set(name) else ""
+
+
+def anchor_files() -> None:
+    """Make the paths of secrets absolute, for processes that will run in another directory."""
+    for name, value in os.environ.items():
+        if _FILE.fullmatch(name) and value and os.path.exists(_path(name)):
+            os.environ[name] = str(_path(name).absolute())
 
 
 def refusal(error: Exception, prefix: str, has_login: bool) -> tuple[str, str] | None:

@@ -3,16 +3,19 @@
 So an idle holder writes nothing, a dead one is replaced at once, and no clocks are compared.
 """
 
+import asyncio
 import contextlib
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
 
-from holon.records import Record
+from holon.records import HolonError, Record
 from holon_bus.buckets import Bucket
 from holon_bus.bus import Bus
 from holon_bus.connection import Unreachable
 
 PATIENCE_SECONDS = 5
+LOOK_SECONDS = 1
 
 
 class Holder(Record):
@@ -24,8 +27,8 @@ class Holder(Record):
 
 
 class Lease:
-    def __init__(self, bus: Bus, bucket: str) -> None:
-        self._bus, self._me = bus, Holder(id=uuid.uuid4().hex)
+    def __init__(self, bus: Bus, bucket: str, key: str = "lease") -> None:
+        self._bus, self._key, self._me = bus, key, Holder(id=uuid.uuid4().hex)
         self._holders = Bucket(bus.connection, bus.codec, bucket, Holder)
 
     @contextlib.asynccontextmanager
@@ -38,12 +41,29 @@ class Lease:
 
     async def hold(self) -> bool:
         """Whether the duty is ours. Ask again and again: a frozen holder loses it."""
-        holder = await self._holders.get("lease")
+        holder = await self._holders.get(self._key)
         if holder == self._me:
             return True
         if holder is not None:
             with contextlib.suppress(Unreachable):
                 await self._bus.ask(holder.subject, holder, Holder, PATIENCE_SECONDS)
                 return False
-        await self._holders.change("lease", lambda now: self._me if now == holder else now)
-        return await self._holders.get("lease") == self._me
+        await self._holders.change(self._key, lambda now: self._me if now == holder else now)
+        return await self._holders.get(self._key) == self._me
+
+
+async def one_at_a_time(
+    bus: Bus, duty: str, *loops: Callable[[Bus], Coroutine[Any, Any, None]]
+) -> None:
+    """Run the loops while this process has the duty, and stand by while another has."""
+    lease = Lease(bus, "settings", f"lease-of-{duty}")
+    running: list[asyncio.Task[None]] = []
+    async with lease.standing_by(), asyncio.TaskGroup() as group:
+        while True:
+            with contextlib.suppress(HolonError):  # Without the bus, nobody else gets it either.
+                if not await lease.hold():
+                    while running:
+                        running.pop().cancel()
+                elif not running:
+                    running = [group.create_task(loop(bus)) for loop in loops]
+            await asyncio.sleep(LOOK_SECONDS)

@@ -20,6 +20,7 @@ from holon_bus import access, layout
 from holon_bus.connection import TIMEOUT, Connection
 from holon_bus.home import Home
 from holon_bus.server import embedded
+from holon_bus.setup import create_stream, update_stream
 
 STREAM = "HOLON_MAILBOX"
 MAX_MESSAGES = 10_000
@@ -131,25 +132,25 @@ class Mailbox:
 
     async def _declare(self) -> None:
         streams = (await self._connection.api("STREAM.LIST"))["streams"] or ()
-        subjects = {
-            stream["config"]["name"]: stream["config"].get("subjects") for stream in streams
-        }
+        found = {stream["config"]["name"]: stream["config"] for stream in streams}
         mine = layout.events(self._name)
-        if subjects.get(STREAM, [mine]) != [mine] or layout.INBOX in subjects:
+        if layout.INBOX in found or (STREAM in found and found[STREAM].get("subjects") != [mine]):
             text = "Its account is also Holon's, or another source's."
             raise HolonError("conflict", text, "Give it one of its own: see docs/nats.md.")
-        if STREAM not in subjects:
-            await self._connection.api(
-                f"STREAM.CREATE.{STREAM}",
-                name=STREAM,
-                subjects=[mine],
-                discard="new",
-                max_msgs=MAX_MESSAGES,
-                max_bytes=MAX_BYTES,
-                # The server holds ids in memory. Repeats are dropped later, by the events' stream.
-                duplicate_window=layout.NANOSECONDS,
-                republish={"src": mine, "dest": f"{_OURS}.stored", "headers_only": True},
-            )
+        config = {
+            "name": STREAM,
+            "subjects": [mine],
+            "discard": "new",
+            "max_msgs": MAX_MESSAGES,
+            "max_bytes": MAX_BYTES,
+            # The server holds ids in memory. Repeats are dropped later, by the events' stream.
+            "duplicate_window": layout.NANOSECONDS,
+            "republish": {"src": mine, "dest": f"{_OURS}.stored", "headers_only": True},
+        }
+        if STREAM not in found:
+            await create_stream(self._connection, config)
+        else:
+            await update_stream(self._connection, found[STREAM], config)
 
     def _reader(self) -> dict[str, str]:
         return embedded.login(self._home, f"holon-{self._name}")

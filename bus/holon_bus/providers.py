@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 from holon.records import HolonError
 from holon.settings import ProviderSettings, Settings, Transport
+from holon_bus import access
 from holon_bus.config_files import load_profiles, read_document, trim_secret
 from holon_bus.home import Home
 
@@ -210,7 +211,7 @@ def _key(home: Home, provider_id: str, provider: Provider, config: ProviderSetti
                 )
     if source in (None, "env"):
         for variable in variables:
-            if secret := trim_secret(os.environ.get(variable, "")):
+            if secret := trim_secret(access.secret(variable)):
                 return Key(secret, f"${variable}", mend, variable == "ANTHROPIC_AUTH_TOKEN")
     if source == "none" or (source is None and provider in (OLLAMA, _CUSTOM)):
         return Key(mend=mend)

@@ -9,6 +9,7 @@ from holon.records import HolonError
 from holon_bus import layout
 from holon_bus.bus import Bus, HostAbsent
 from holon_bus.client import Client
+from holon_bus.codec import Undecodable
 
 LOOK_SECONDS = 5
 PATIENCE = 10
@@ -40,7 +41,10 @@ async def _look_at(bus: Bus, host: str, told: dict[str, set[str]]) -> None:
             "Start its host worker: the work is kept, and goes on by itself."
         )
         for stored in await bus.connection.scan(layout.JOBS, layout.jobs_queue(host).subject):
-            job = await bus.codec.decode(Job, stored.data)
+            try:
+                job = await bus.codec.decode(Job, stored.data)
+            except Undecodable:
+                continue
             if job.answered and job.agent_id not in told.setdefault(host, set()):
                 await asks.notice(HOST_AWAY, text, job.agent_id)
                 told[host].add(job.agent_id)

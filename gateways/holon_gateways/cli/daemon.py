@@ -159,9 +159,20 @@ def serve(given: Json) -> None:
 def worker(
     given: Json,
     role: Annotated[Role, typer.Option(help="What this process does.")],
-    host_name: Annotated[str | None, typer.Option(help="This machine's name as a host.")] = None,
+    host_name: Annotated[
+        str | None,
+        typer.Option(help="This machine's name as a host. Default: HOLON_HOST_NAME, else local."),
+    ] = None,
+    take_over: Annotated[
+        bool,
+        typer.Option(
+            "--take-over",
+            help="Replace the home that had this host's name, or whose gateway set the settings.",
+        ),
+    ] = False,
 ) -> None:
     """Run one role in the foreground, on the bus at HOLON_BUS_URL or else this home's own."""
+    from holon_bus.access import anchor_files
     from holon_bus.server.embedded import bus_url
     from holon_gateways.daemon.children import role_spec
     from holon_gateways.daemon.options import Options
@@ -173,6 +184,11 @@ def worker(
         raise typer.BadParameter(
             "--host, --port, --access, TLS and the token are for --role gateway."
         )
+    if take_over:
+        if role not in (Role.host, Role.gateway):
+            raise typer.BadParameter("--take-over is for --role host and --role gateway.")
+        os.environ["HOLON_TAKE_OVER"] = "1"
+    anchor_files()
     home = Home.from_env()
     spec = role_spec(home, role.value, bus_url(home), options, host_name=host_name)
     os.chdir(home.folder())

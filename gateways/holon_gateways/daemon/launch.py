@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from holon.records import Record
+from holon_bus.access import anchor_files
 from holon_bus.config_files import load_settings
 from holon_bus.home import Home
 from holon_bus.server.binary import Say, find_server
@@ -21,6 +22,7 @@ class Launch(Record):
 def plan_launch(
     home: Home, options: Options, say: Say, role_command: Sequence[str] = ROLE_COMMAND
 ) -> Launch:
+    anchor_files()
     options = options.completed()
     if options.access == "lan" and not options.tls_cert:
         say("Without --tls-cert, or a proxy with TLS, tokens cross the network unencrypted.")

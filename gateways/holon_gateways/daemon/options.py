@@ -9,6 +9,7 @@ from typing import Literal, Self
 from pydantic import Field
 
 from holon.records import HolonError, Record
+from holon_bus.access import secret
 from holon_bus.server.ports import free_port, is_free
 from holon_gateways.daemon.tls import certificate_fault
 
@@ -22,7 +23,7 @@ class Options(Record):
     # 0 is any free port.
     port: int = 7878
     access: Literal["local", "lan"] = "local"
-    # None is HOLON_CONTROL_TOKEN, else the home's own token.
+    # None is HOLON_CONTROL_TOKEN or its _FILE, else the home's own token.
     token: str | None = Field(None, repr=False)
     tls_cert: Path | None = None
     # None where the certificate's file holds the key too.
@@ -59,7 +60,7 @@ class Options(Record):
             raise HolonError("invalid", f"Cannot serve TLS with {files}: {fault}.", hint)
         token = self.token
         if token is None:
-            token = os.environ.get("HOLON_CONTROL_TOKEN") or None
+            token = secret("HOLON_CONTROL_TOKEN") or None
         if token is not None and not re.fullmatch(r"[!-~]+", token):
             raise HolonError(
                 "invalid",

@@ -1,4 +1,4 @@
-"""Keeps the settings on the bus equal to config.json."""
+"""Keeps the settings on the bus equal to config.json, in the one home that publishes them."""
 
 import asyncio
 import logging
@@ -13,6 +13,7 @@ from holon_bus.bus import Bus
 from holon_bus.client import Client
 from holon_bus.config_files import CONFIG, CREDENTIALS, load_settings
 from holon_bus.home import Home
+from holon_bus.owners import Owner, Ownership
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ class SettingsWatch:
     def __init__(self, bus: Bus, home: Home) -> None:
         self._bus, self._home = bus, home
         self._published: object = None
+        self._ownership = Ownership(bus, home, "settings")
         self._publishing = asyncio.Lock()
         self.problem: str | None = None
         """Why the last good settings are in force instead of the file's."""
@@ -32,9 +34,24 @@ class SettingsWatch:
             stamps = [_stamp(self._home.path / name) for name in (CONFIG, CREDENTIALS)]
             if stamps != self._published:
                 if settings := self._load():
-                    await self._bus.publish_settings(settings)
+                    await self._publish(settings)
                 await Client(self._bus).agents.recheck_parked()
                 self._published = stamps
+
+    async def require_publisher(self) -> None:
+        """For a request to change the settings, which would have no effect from another home."""
+        if (rival := await self._ownership.rival()) and await self._bus.settings() != Settings():
+            raise _published_elsewhere(rival)
+
+    async def _publish(self, settings: Settings) -> None:
+        in_force, blank = await self._bus.settings(), Settings()
+        # A gateway that came first with nothing set does not shut out the one that has settings.
+        rival = await self._ownership.take(anyway=in_force == blank != settings)
+        if rival is None:
+            await self._bus.publish_settings(settings)
+        elif settings not in (blank, in_force):
+            self.problem = f"This home's config.json is not used. {_published_elsewhere(rival)}"
+            log.warning("%s", self.problem)
 
     def _load(self) -> Settings | None:
         try:
@@ -46,6 +63,11 @@ class SettingsWatch:
             return None
         self.problem = None
         return settings
+
+
+def _published_elsewhere(owner: Owner) -> HolonError:
+    hint = "Change them there, or start this gateway with --take-over."
+    return HolonError("conflict", f"The settings come from {owner.place}.", hint)
 
 
 def _with_environment(settings: Settings) -> Settings:
