@@ -2,12 +2,16 @@
 
 import argparse
 import asyncio
+import contextlib
 import json
 import random
+import signal
 import socket
 import statistics
+import subprocess
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
 
 SLEEPERS = 200
 
@@ -32,6 +36,16 @@ def free_port() -> int:
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return int(listener.getsockname()[1])
+
+
+@contextlib.contextmanager
+def running(*command: str, end: int = signal.SIGKILL, **how: Any) -> Iterator[None]:
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, **how) as server:
+        try:
+            yield
+        finally:
+            server.send_signal(end)
 
 
 class Probe:

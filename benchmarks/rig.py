@@ -13,6 +13,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from pathlib import Path
 from typing import Any, TypeVar
 
+import httpx
+
+from benchmarks.probe import free_port
 from holon.exchange import Call, Prompt, Reply, Usage
 from holon.inputs import WorkFields
 from holon.settings import Settings
@@ -52,6 +55,8 @@ class InstantModels(Models):
         self._called = called
 
     async def complete(self, prompt: Prompt, settings: Settings, **_: Any) -> Reply:
+        if not prompt.tools:
+            return Reply(model=MODEL, text="A summary: events came, and were dealt with.")
         call = self._called(sleeper := sleeper_of(prompt.system)) or wait_again(sleeper)
         return Reply(model=MODEL, calls=(call,), usage=Usage(input_tokens=1, calls=1))
 
@@ -61,6 +66,7 @@ class Rig:
         self.home = Home(folder / "holon")
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self.items: dict[int, str] = {}
+        self._port = free_port()
         (folder / "user").mkdir()
         kept = {name: os.environ[name] for name in ("PATH", "LANG") if name in os.environ}
         self.env = kept | {"HOLON_HOME": str(self.home.path), "HOME": str(folder / "user")}
@@ -80,7 +86,18 @@ class Rig:
             )
 
     def start_role(self, role: str) -> None:
-        self.start(role, sys.executable, "-m", "holon_gateways.daemon.roles", role, "--port", "0")
+        self.start(
+            role, sys.executable, "-m", "holon_gateways.daemon.roles", role, f"--port={self._port}"
+        )
+
+    def http(self) -> httpx.AsyncClient:
+        headers = {"Authorization": f"Bearer {self.home.secret('token')}"}
+        url = f"http://127.0.0.1:{self._port}"
+        return httpx.AsyncClient(base_url=url, headers=headers, timeout=120, trust_env=False)
+
+    def touch(self, sleeper: int) -> None:
+        """So that the host reads the agent's guidance anew."""
+        (self.home.agent_home(f"sleeper-{sleeper}") / "AGENTS.md").touch()
 
     def end(self, name: str) -> None:
         process = self.processes.pop(name)
@@ -140,8 +157,8 @@ async def all_asleep(client: Client) -> None:
         await asyncio.sleep(0.005)
 
 
-async def eventually(holds: Callable[[], Awaitable[object]]) -> None:
-    async with asyncio.timeout(120):
+async def eventually(holds: Callable[[], Awaitable[object]], seconds: float = 120) -> None:
+    async with asyncio.timeout(seconds):
         while not await holds():
             await asyncio.sleep(0.02)
 

@@ -1,4 +1,4 @@
-"""Bring the checkout's .venv up to date with the lock file: `install.py [--dev]`.
+"""Bring the checkout's .venv up to date with the lock file: `install.py [--dev] [--bench]`.
 
 Runs before anything is installed, so it uses only the standard library.
 """
@@ -18,6 +18,7 @@ PROJECT = ROOT / "pyproject.toml"
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 STAMP = VENV / "holon-installed.json"
+EXTRAS = ("dev", "bench")
 
 NO_INSTALLER = """\
 This Python has neither pip nor ensurepip. Install one of these, then run this again:
@@ -26,22 +27,23 @@ This Python has neither pip nor ensurepip. Install one of these, then run this a
   anywhere:        uv, on PATH"""
 
 
-def main(dev: bool) -> None:
+def main(extras: set[str]) -> None:
     with LOCK.open("rb") as lock:
         # Two commands started together must not both install.
         fcntl.flock(lock, fcntl.LOCK_EX)
         digest = hashlib.sha256(lock.read() + PROJECT.read_bytes()).hexdigest()
         stamp = read_stamp()
+        has = {extra for extra in EXTRAS if stamp.get(extra)}
         # A venv holds absolute paths, so a checkout that was moved or copied needs a new one.
         if stamp.get("root", str(ROOT)) != str(ROOT) or not venv_works():
             venv.create(VENV, clear=True, symlinks=True)
-        elif stamp.get("digest") == digest and (stamp.get("dev") or not dev):
+        elif stamp.get("digest") == digest and extras <= has:
             return
-        dev = dev or bool(stamp.get("dev"))
+        stamp = {"root": str(ROOT), **dict.fromkeys(extras | has, True)}
         print(f"Installing Holon into {VENV}. This can take a minute ...", file=sys.stderr)
-        STAMP.write_text(json.dumps({"root": str(ROOT), "dev": dev}))
-        install(dev)
-        STAMP.write_text(json.dumps({"root": str(ROOT), "dev": dev, "digest": digest}))
+        STAMP.write_text(json.dumps(stamp))
+        install(extras | has)
+        STAMP.write_text(json.dumps(stamp | {"digest": digest}))
 
 
 def read_stamp() -> dict[str, object]:
@@ -57,9 +59,10 @@ def venv_works() -> bool:
     return succeeds(PYTHON, "-c", "import sys; sys.exit(sys.version_info < (3, 11))")
 
 
-def install(dev: bool) -> None:
-    # As constraints, the one lock serves both with and without the development tools.
-    wanted = ["--constraint", LOCK.name, "--editable", ".[dev]" if dev else "."]
+def install(extras: set[str]) -> None:
+    # As constraints, the one lock serves with and without the extras.
+    project = f".[{','.join(sorted(extras))}]" if extras else "."
+    wanted = ["--constraint", LOCK.name, "--editable", project]
     uv = shutil.which("uv")
     if uv and run(uv, "pip", "install", "-q", "--python", PYTHON, *wanted):
         return
@@ -94,7 +97,7 @@ def succeeds(*command: str | Path) -> bool:
 
 if __name__ == "__main__":
     try:
-        main(dev="--dev" in sys.argv[1:])
+        main({extra for extra in EXTRAS if f"--{extra}" in sys.argv[1:]})
     except OSError as error:
         sys.exit(f"Cannot install into {VENV}: {error}")
     except KeyboardInterrupt:

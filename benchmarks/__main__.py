@@ -1,0 +1,66 @@
+"""Runs the benchmarks, each in a process of its own and taking turns, and prints their tables."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from benchmarks.tables import Results, tables
+
+SYSTEMS = {
+    "holon": ("wake",),
+    "routed": ("wake", "--by=resource"),
+    "litellm": ("wake", "--model=litellm"),
+    "floor": ("peers.floor",),
+    "temporal": ("peers.on_temporal",),
+    "dbos": ("peers.on_dbos",),
+    "langgraph": ("peers.on_langgraph",),
+}
+PARTS = ("wakes", "slow-disk", "commands", "daemon", "sleepers", "journals")
+FSYNC_DELAY_MS = 5
+SLOW_DISK = (
+    *("strace", "--follow-forks", "--seccomp-bpf", f"--output={os.devnull}", "--signal=none"),
+    *("--trace=fsync,fdatasync", f"--inject=fsync,fdatasync:delay_exit={FSYNC_DELAY_MS}ms"),
+)
+
+
+def run(results: Results, name: str, module: str, *flags: str, slowly: bool = False) -> None:
+    command = [*(SLOW_DISK if slowly else ()), sys.executable, "-m", f"benchmarks.{module}", *flags]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        sys.exit(f"{name} failed for the reason above.")
+    for line in done.stdout.splitlines():
+        print(name, line, file=sys.stderr, flush=True)
+        for figure, value in json.loads(line).items():
+            results[f"{name}.{figure}"].append(value)
+
+
+def main() -> None:
+    flags = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    flags.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    flags.add_argument("--runs", type=int, default=5)
+    options = flags.parse_args()
+    if "slow-disk" in options.only and not shutil.which("strace"):
+        sys.exit("The slow disk needs strace. Install it, or leave that part out with --only.")
+    results: Results = defaultdict(list)
+    for _ in range(options.runs):
+        for name, command in SYSTEMS.items() if "wakes" in options.only else ():
+            run(results, name, *command)
+        for name, command in SYSTEMS.items() if "slow-disk" in options.only else ():
+            if name != "litellm":
+                run(results, f"slow.{name}", *command, "--samples=40", "--rounds=1", slowly=True)
+        for name in ("commands", "daemon"):
+            if name in options.only:
+                run(results, name, name)
+    for name in ("sleepers", "journals"):
+        if name in options.only:
+            run(results, name, name, f"--runs={options.runs}")
+    print(tables(dict(results)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+"""The results as Markdown: each figure is the median of its runs, with their range."""
+
+import contextlib
+import operator
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+Results = dict[str, list[float]]
+
+NAMES = {
+    "holon": "Holon, to the agent; the model is a function",
+    "routed": "Holon, by resource through the router; the model is a function",
+    "litellm": "Holon, to the agent; through litellm and a local HTTP server",
+    "floor": "The bare cycle on NATS",
+    "temporal": "Temporal",
+    "dbos": "DBOS",
+    "langgraph": "LangGraph",
+}
+PEERS = ("temporal", "dbos", "langgraph")
+
+
+@dataclass(frozen=True)
+class Target:
+    what: str
+    figure: str
+    against: str | None
+    bound: float | None
+    unit: str = "x"
+    at_least: bool = False
+    combine: Callable[[float, float], float] = operator.truediv
+
+
+def _tenfold(what: str, part: str, figure: str) -> Target:
+    against = f"{part}.tenth.{figure}"
+    return Target(f"At ten times the data: {what}", f"{part}.most.{figure}", against, 2)
+
+
+RATE, BEST = "holon.wakes_per_s", "best.wakes_per_s"
+TARGETS = (
+    Target("Wakes a second, against the best peer", RATE, BEST, 1.5, at_least=True),
+    Target("The same, against the bare cycle", RATE, "floor.wakes_per_s", None),
+    Target("By resource, against the best peer", "routed.wakes_per_s", BEST, 1, at_least=True),
+    Target("Send to model call, against DBOS", "holon.p50_ms", "dbos.p50_ms", 1),
+    Target("Send to model call, against Temporal", "holon.p50_ms", "temporal.p50_ms", 0.5),
+    Target(
+        "Wake time, 10,000 sleepers against 10",
+        "sleepers.most.wake_ms",
+        "sleepers.few.wake_ms",
+        1.5,
+    ),
+    Target(
+        "Cold wake time, 100,000 commits against 1,000",
+        "journals.most.wake_ms",
+        "journals.few.wake_ms",
+        1.5,
+    ),
+    Target("10,000 sleepers at rest: share of a core", "sleepers.most.rest_percent", None, 1, "%"),
+    Target(
+        "10,000 sleepers at rest: memory over 10",
+        "sleepers.most.rest_mb",
+        "sleepers.few.rest_mb",
+        150,
+        " MB",
+        combine=operator.sub,
+    ),
+    Target("The daemon at rest after a model call", "daemon.idle_mb", None, 600, " MB"),
+    Target(
+        "`true` in the `guarded` sandbox, against bare",
+        "commands.guarded_ms",
+        "commands.bare_ms",
+        60,
+    ),
+    Target(
+        "`true` in the `workspace` sandbox, against bare",
+        "commands.workspace_ms",
+        "commands.bare_ms",
+        60,
+    ),
+    Target("200 agents on a 2 s model, against one", "daemon.all_s", "daemon.one_s", 3),
+    Target("`holon --help`, against `import typer`", "daemon.help_ms", "daemon.typer_ms", 3),
+    Target("`holon agent list`, against `import typer`", "daemon.list_ms", "daemon.typer_ms", 5),
+    _tenfold("a page of agents", "sleepers", "agents_ms"),
+    _tenfold("a page of WorkItems", "sleepers", "items_ms"),
+    _tenfold("the GUI's board", "sleepers", "board_ms"),
+    _tenfold("an agent's status", "sleepers", "status_ms"),
+    _tenfold("routing an event", "sleepers", "routed_ms"),
+    _tenfold("searching for a rare word", "journals", "rare_ms"),
+    _tenfold("searching for three words", "journals", "three_ms"),
+)
+
+
+def tables(results: Results) -> str:
+    peers = [results[key] for name in PEERS if (key := f"{name}.wakes_per_s") in results]
+    results = results | ({BEST: max(peers, key=statistics.median)} if peers else {})
+    parts = (
+        _table(("System", "Wakes a second", "Send to step, p50 in ms"), _systems(results, "")),
+        _table(("Measure", "Result", "From", "Target", "Met"), _targets(results)),
+        _table(
+            ("Slow disk", "Wakes a second", "Send to step, p50 in ms"), _systems(results, "slow.")
+        ),
+    )
+    return "\n\n".join(filter(None, parts))
+
+
+def _systems(results: Results, prefix: str) -> Iterator[tuple[str, ...]]:
+    for key, name in NAMES.items():
+        with contextlib.suppress(KeyError):
+            figures = (results[f"{prefix}{key}.{figure}"] for figure in ("wakes_per_s", "p50_ms"))
+            yield name, *map(_spread, figures)
+
+
+def _targets(results: Results) -> Iterator[tuple[str, ...]]:
+    """A ratio is taken within each run, so that a slow spell of the machine hits both sides."""
+    for target in TARGETS:
+        if target.figure not in results:
+            continue
+        values, source = results[target.figure], ""
+        if target.against:
+            unit = target.figure.rpartition("_")[2]
+            unit = "" if target.figure.endswith("per_s") else f" {unit.replace('mb', 'MB')}"
+            both = (statistics.median(results[name]) for name in (target.figure, target.against))
+            source = " and ".join(map(_number, both)) + unit
+            values = list(map(target.combine, values, results[target.against]))
+        wanted = met = ""
+        if target.bound is not None:
+            wanted = f"{'≥' if target.at_least else '≤'} {target.bound:g}{target.unit}"
+            holds = operator.ge if target.at_least else operator.le
+            met = "yes" if holds(statistics.median(values), target.bound) else "**no**"
+        yield target.what, _spread(values, target.unit), source, wanted, met
+
+
+def _spread(values: list[float], unit: str = "") -> str:
+    median, least, most = map(_number, (statistics.median(values), min(values), max(values)))
+    return f"{median}{unit} ({least} to {most})"
+
+
+def _number(value: float) -> str:
+    return f"{value:.{0 if abs(value) >= 30 else 1 if abs(value) >= 3 else 2}f}"
+
+
+def _table(heading: tuple[str, ...], found: Iterator[tuple[str, ...]]) -> str:
+    rows = list(found)
+    lines = [heading, ("---",) * len(heading), *rows] if rows else []
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
