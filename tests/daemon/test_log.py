@@ -10,19 +10,19 @@ def numbers(lines):
 
 def test_the_log_is_bounded_and_its_end_is_read_across_a_rotation(tmp_path):
     home = Home(tmp_path)
-    log = Log(home, max_bytes=400)
+    log = Log(home, max_bytes=2000)
     for number in range(205):
         log.write("agent", str(number))
     files = list((tmp_path / "logs").iterdir())
     assert len(files) <= OLD_FILES + 1
-    assert all(file.stat().st_size < 500 for file in files)
+    assert all(file.stat().st_size < 2110 for file in files)
     assert numbers(read_log(home, 10)) == list(range(195, 205))
     assert list(read_log(home, 0)) == []
 
 
 def test_following_misses_no_line_at_a_rotation(tmp_path):
     home = Home(tmp_path)
-    log = Log(home, max_bytes=200)
+    log = Log(home, max_bytes=550)
     with contextlib.closing(read_log(home, 5, follow=True)) as followed:
         for number in range(0, 30, 2):
             log.write("bus", str(number))

@@ -11,11 +11,11 @@ from typing import IO
 
 from holon.records import HolonError
 from holon_gateways.daemon.children import ChildSpec
-from holon_gateways.daemon.log import Log
+from holon_gateways.daemon.log import Log, said
+from holon_gateways.daemon.output import records
 from holon_gateways.daemon.roster import Member
 
 STEADY_SECONDS = 5.0
-LONGEST_LINE = 64 * 1024
 
 
 def restart_delay(short_lives: int) -> float:
@@ -83,10 +83,8 @@ class Child:
 
     def _copy(self, output: IO[bytes]) -> None:
         with output:
-            while raw := output.readline(LONGEST_LINE):
-                line = raw.decode(errors="replace").rstrip()
-                self._last_lines.append(line)
-                self._log.write(self.spec.role, line)
+            for record in records(self.spec.role, output):
+                self._last_lines.extend(said(self._log.add(record)).splitlines())
 
     def _await_exit(self, process: subprocess.Popen[bytes]) -> None:
         process.wait()

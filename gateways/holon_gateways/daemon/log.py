@@ -1,16 +1,19 @@
-"""The daemon's log: the lines of all its processes in one file, in order, rotated by size."""
+"""The daemon's log: the records of all its processes in one file, in order, rotated by size."""
 
 import contextlib
+import json
 import os
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Generator
-from datetime import UTC, datetime
 from pathlib import Path
 
 from holon_bus.home import Home
+from holon_bus.logs import Entry, entry, masked
+from holon_bus.masking import secrets_of
+from holon_gateways.cli.output import safe
 
 MAX_BYTES = 10 * 1024 * 1024
 OLD_FILES = 3
@@ -26,23 +29,27 @@ class Log:
         self._echo = echo
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
+        self.secrets = secrets_of(home)
         home.folder("logs")
 
-    def write(self, role: str, text: str) -> None:
-        """Never fails: a full disk or a closed terminal must not stop the daemon."""
-        now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-        line = f"{now} {role:<10} {text}\n"
+    def write(self, role: str, text: str, level: str = "info") -> None:
+        self.add(entry(level, role, role, text))
+
+    def add(self, record: Entry) -> Entry:
+        """Returns it as it was written. A full disk or a closed terminal is no reason to fail."""
+        record = masked(record, self.secrets)
         with self._lock:
             with contextlib.suppress(OSError):
                 # Opened for each line, so that the user may delete or move the file.
                 with log_path(self._home).open("ab") as file:
-                    file.write(line.encode(errors="replace"))
+                    file.write(f"{json.dumps(record)}\n".encode())
                     size = file.tell()
                 if size >= self._max_bytes:
                     self._rotate()
             if self._echo:
                 with contextlib.suppress(OSError):
-                    print(line, end="", file=sys.stderr, flush=True)
+                    print(readable(record), file=sys.stderr, flush=True)
+        return record
 
     def _rotate(self) -> None:
         for age in reversed(range(OLD_FILES)):
@@ -50,8 +57,35 @@ class Log:
                 log_path(self._home, age).replace(log_path(self._home, age + 1))
 
 
+def parse(line: str) -> Entry | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        found = json.loads(line)
+        is_text = isinstance(found, dict) and all(isinstance(v, str) for v in found.values())
+        if is_text and found.keys() >= {"time", "level", "role", "logger", "message"}:
+            return dict(found)
+    return None
+
+
+def readable(record: Entry) -> str:
+    return f"{safe(record['time'])} {safe(record['role']):<10} {said(record)}".lstrip()
+
+
+def said(record: Entry) -> str:
+    """Later lines are indented, so that no text can pass for a record of its own."""
+    level = "" if record["level"] == "info" else f"{record['level'].upper()} "
+    agent = f"[{record['agent']}] " if "agent" in record else ""
+    text = f"{level}{agent}{record['message']}\n{record.get('traceback', '')}"
+    return safe(text).rstrip().replace("\n", "\n    ")
+
+
 def read_log(home: Home, lines: int, *, follow: bool = False) -> Generator[str, None, None]:
-    """The last lines, and with `follow` every later one, across rotations."""
+    """The records as people read them."""
+    with contextlib.closing(read_records(home, lines, follow=follow)) as records:
+        yield from map(readable, records)
+
+
+def read_records(home: Home, lines: int, *, follow: bool = False) -> Generator[Entry, None, None]:
+    """The last ones, and with `follow` every later one, across rotations."""
     path = log_path(home)
     last: deque[bytes] = deque(maxlen=lines)
     with contextlib.suppress(FileNotFoundError), log_path(home, 1).open("rb") as older:
@@ -61,11 +95,11 @@ def read_log(home: Home, lines: int, *, follow: bool = False) -> Generator[str, 
         with contextlib.suppress(FileNotFoundError):
             file = opened.enter_context(path.open("rb"))
             last.extend(file)
-        yield from map(_text, last)
+        yield from map(_record, last)
         while follow:
             # Asked before the last read of the old file, so that none of its lines is missed.
             replaced = _is_another_file(path, file.fileno() if file else None)
-            yield from map(_text, file or ())
+            yield from map(_record, file or ())
             if replaced:
                 opened.close()
                 file = None
@@ -83,5 +117,7 @@ def _is_another_file(path: Path, descriptor: int | None) -> bool:
     return descriptor is None or not os.path.samestat(current, os.fstat(descriptor))
 
 
-def _text(line: bytes) -> str:
-    return line.decode(errors="replace").removesuffix("\n")
+def _record(line: bytes) -> Entry:
+    """A line that a full disk cut short is still shown."""
+    text = line.decode(errors="replace").removesuffix("\n")
+    return parse(text) or entry("info", "", "", text) | {"time": ""}

@@ -34,6 +34,7 @@ class Supervisor:
         self._home = home
         self._log = log
         self._options = launch.options.on_free_port()
+        log.secrets.add(self._options.token or "")
         self._server = prepare_server(home, launch.server_binary) if launch.server_binary else None
         self._bus_url = self._server.url if self._server else str(self._options.outside_bus)
         self._role_specs = [
@@ -94,13 +95,14 @@ class Supervisor:
         for child in self._bus + self._roles:
             if (status := child.collect()) is not None:
                 delay = max(0.0, child.due - time.monotonic())
-                self._note(f"{child.spec.role} {_ending(status)}; restarting in {delay:.1f} s")
+                text = f"{child.spec.role} {_ending(status)}; restarting in {delay:.1f} s"
+                self._note(text, "warning")
             if child.member is None and child.due <= time.monotonic():
                 try:
                     self._start(child)
                 except (HolonError, OSError) as error:
                     # A full disk or process table passes. Giving up would outlast it.
-                    self._note(str(error))
+                    self._note(str(error), "error")
 
     def _sleep_until_due(self) -> None:
         dues = [child.due for child in self._bus + self._roles if child.member is None]
@@ -123,7 +125,7 @@ class Supervisor:
         for child in children:
             while child.member and child.collect() is None:
                 if time.monotonic() > deadline:
-                    self._note(f"{child.spec.role} did not stop in time; killing it")
+                    self._note(f"{child.spec.role} did not stop in time; killing it", "warning")
                     child.send(signal.SIGKILL)
                 self._sleep(0.5)
 
@@ -151,8 +153,8 @@ class Supervisor:
         with contextlib.suppress(queue.Empty):
             self._wakes.get(timeout=seconds)
 
-    def _note(self, text: str) -> None:
-        self._log.write("supervisor", text)
+    def _note(self, text: str, level: str = "info") -> None:
+        self._log.write("supervisor", text, level)
 
 
 def _ending(status: int) -> str:

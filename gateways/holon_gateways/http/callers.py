@@ -14,6 +14,7 @@ from holon_bus.client.tokens import GENERATED, Role
 _AGENT = r"/api/agents/[^/]+"
 _ONE_OR_ALL = r"/api(/agents/[^/]+)?"
 VIEWABLE = (
+    r"/metrics",
     r"/api/(handshake|openapi\.json|agents/list|usage|sources|skills/catalog|library/problems)",
     r"/api/(changes/stream|models)",
     r"/api/(inbox|templates)(/[^/]+)?",

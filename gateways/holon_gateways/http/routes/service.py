@@ -4,6 +4,7 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter
+from fastapi.responses import PlainTextResponse
 
 from holon.agents import MAIN
 from holon.records import HolonError
@@ -27,6 +28,7 @@ CAPABILITIES = (
     "sources",
     "callbacks",
     "tokens",
+    "metrics",
 )
 
 
@@ -37,6 +39,14 @@ async def health(gateway: This) -> dict[str, bool]:
     if not gateway.ready:
         raise HolonError("unavailable", "Holon is starting.", "It needs an agent worker.")
     return {"ok": True}
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(gateway: This) -> PlainTextResponse:
+    """For Prometheus. Every gateway gives the same figures."""
+    from holon_gateways.observe.metrics import CONTENT_TYPE, scrape
+
+    return PlainTextResponse(await scrape(gateway.bus), media_type=CONTENT_TYPE)
 
 
 @router.get("/api/handshake")

@@ -1,0 +1,187 @@
+"""The secrets that this machine knows of, and taking them out of results and logs."""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+from holon.records import HolonError
+from holon.settings import Settings
+from holon_bus.config_files import CONFIG, CREDENTIALS, decode, load_settings, trim_secret
+from holon_bus.github import token
+from holon_bus.home import Home
+from holon_bus.providers import PROVIDERS
+
+SHORTEST = 8
+"""Anything shorter is a placeholder, and masking it would spoil ordinary words."""
+SURELY_SECRET = 16
+FRAGMENT = 4
+"""The least of a secret that is masked where output breaks off."""
+
+_HEADERS = ("OTEL_EXPORTER_OTLP_HEADERS", "OTEL_EXPORTER_OTLP_TRACES_HEADERS")
+_KEYS = {
+    *(name for provider in PROVIDERS for name in provider.variables("API_KEY")),
+    *token.VARIABLES,
+    *("ANTHROPIC_AUTH_TOKEN", "GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN"),
+    *("BRAVE_API_KEY", "TAVILY_API_KEY"),
+    *_HEADERS,
+}
+_OWN_KEY = re.compile(r"HOLON_\w*(TOKEN|PASSWORD|NKEY|CREDS)")
+_URLS = [
+    "HOLON_BUS_URL",
+    *(name for provider in PROVIDERS for name in provider.variables("BASE_URL", "API_BASE")),
+]
+_LOGIN = re.compile(r"(?:^|//|,)(?:[^:/@,]*:)?([^/@]+)@")
+# By pattern, so that a file with a slip of syntax still gives up its secrets.
+_FIELD = re.compile(r'"(?:material|\w*token|OPENAI_API_KEY)"\s*:\s*("(?:[^"\\\n]|\\.)*")')
+_GH_TOKEN = re.compile(r"oauth_token:\s*(\S+)")
+
+
+class Secrets:
+    """One that is replaced or removed stays known, since old output may hold it."""
+
+    def __init__(self, home: Home) -> None:
+        self._home, self._lock = home, threading.RLock()
+        self._variables, self._read_at = frozenset(_KEYS), object()
+        self._values: tuple[bytes, ...] = ()
+
+    def learn(self, settings: Settings) -> None:
+        self._variables |= {
+            p.credential_env for p in settings.providers.values() if p.credential_env
+        }
+
+    def add(self, *found: str) -> None:
+        """For one that is in no file or variable."""
+        forms = {form for value in found for form in _forms(trim_secret(value))}
+        with self._lock:
+            self._values = tuple(sorted(forms.union(self._values), key=len, reverse=True))
+
+    def values(self) -> tuple[bytes, ...]:
+        """The longest first. The files are read again when they have changed."""
+        files = self._files()
+        with self._lock:
+            stamp = (self._variables, *map(_stamp, (self._home.path / CONFIG, *files)))
+            if stamp != self._read_at:
+                with contextlib.suppress(HolonError):
+                    self.learn(load_settings(self._home))
+                self.add(*self._in_environment(), *(v for f in files for v in _in_file(f)))
+                self._read_at = stamp
+            return self._values
+
+    def without(self, environment: dict[str, str]) -> dict[str, str]:
+        """Neither the variables that hold keys, nor any other into which one was copied."""
+        values = self.values()
+
+        def is_secret(name: str, value: bytes) -> bool:
+            copied = (v in value if len(v) >= SURELY_SECRET else v == value for v in values)
+            return self._names_a_key(name) or any(copied)
+
+        return {k: v for k, v in environment.items() if not is_secret(k, os.fsencode(v))}
+
+    def mask_bytes(self, data: bytes) -> bytes:
+        """It keeps its length, so that offsets into it hold."""
+        return _masked(data, self.values())
+
+    def mask(self, value: Any) -> Any:
+        """Text, or all the text in plain data."""
+        values = self.values()
+
+        def visit(part: Any) -> Any:
+            if isinstance(part, str):
+                data = _masked(part.encode(errors="surrogatepass"), values)
+                return data.decode(errors="surrogatepass")
+            if isinstance(part, dict):
+                return {key: visit(inner) for key, inner in part.items()}
+            return type(part)(map(visit, part)) if isinstance(part, list | tuple) else part
+
+        return visit(value)
+
+    def cut_off(self, data: bytes, at_start: bool = False) -> int:
+        """How many bytes at its end, or at its start, could be a part of a secret."""
+        data, longest = data[::-1] if at_start else data, 0
+        for value in (value[::-1] if at_start else value for value in self.values()):
+            at = data.find(value[:FRAGMENT], max(len(data) - len(value), 0))
+            while at >= 0 and not value.startswith(data[at:]):
+                at = data.find(value[:FRAGMENT], at + 1)
+            longest = max(longest, len(data) - at if at >= 0 else 0)
+        return longest
+
+    def _names_a_key(self, name: str) -> bool:
+        return name in self._variables or bool(_OWN_KEY.fullmatch(name))
+
+    def _in_environment(self) -> Iterator[str]:
+        yield from (value for name, value in os.environ.items() if self._names_a_key(name))
+        for name in _URLS:
+            yield from map(unquote, _LOGIN.findall(os.environ.get(name, "")))
+        for name in _HEADERS:
+            values = map(unquote, re.findall(r"=([^,]+)", os.environ.get(name, "")))
+            yield from (value for value in values if len(value) >= SURELY_SECRET)
+
+    def _files(self) -> list[Path]:
+        own = (CREDENTIALS, "token", "bus/password", "run/endpoint.json")
+        config = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+        gh = os.environ.get("GH_CONFIG_DIR") or f"{config}/gh"
+        logins = (f"{gh}/hosts.yml", f"{os.environ.get('CODEX_HOME') or '~/.codex'}/auth.json")
+        theirs = (Path(os.path.expanduser(login)) for login in logins)
+        return [*(self._home.path / name for name in own), *theirs, *secret_files()]
+
+
+secrets_of = functools.cache(Secrets)
+
+
+def secret_files() -> list[Path]:
+    names = filter(re.compile(r"HOLON_\w*(PASSWORD|TOKEN|KEY|CREDS)_FILE").fullmatch, os.environ)
+    return named_paths(list(names))
+
+
+def named_paths(variables: list[str]) -> list[Path]:
+    entries = (entry for name in variables for entry in os.environ.get(name, "").split(os.pathsep))
+    paths = (Path(os.path.expanduser(entry)) for entry in entries if entry)
+    return [path for path in paths if path.is_absolute() and os.path.exists(path)]
+
+
+def _masked(data: bytes, values: tuple[bytes, ...]) -> bytes:
+    """Each is looked for in the original, so that two which overlap both go."""
+    masked = bytearray(data)
+    for value in values:
+        at = data.find(value)
+        while at >= 0:
+            masked[at : at + len(value)] = b"[secret]".ljust(len(value), b"*")
+            at = data.find(value, at + len(value))
+    return bytes(masked)
+
+
+def _forms(value: str) -> Iterator[bytes]:
+    """As it is, in a URL, in JSON, and line by line, since line ends and numbers come between."""
+    lines = (line.strip() for line in value.splitlines() if not line.startswith("-----"))
+    forms = [value, quote(value, safe="", errors="replace"), json.dumps(value)[1:-1]]
+    if len(value) >= SHORTEST:
+        for form in forms + [line for line in lines if len(line) >= SURELY_SECRET]:
+            yield form.encode(errors="replace")
+
+
+def _in_file(path: Path) -> Iterator[str]:
+    try:
+        text = decode(path.read_bytes())
+    except (OSError, UnicodeError):
+        return
+    if path.name in (CREDENTIALS, "endpoint.json", "auth.json"):
+        for quoted in _FIELD.findall(text):
+            with contextlib.suppress(ValueError):
+                yield json.loads(quoted)
+    else:
+        yield from _GH_TOKEN.findall(text) if path.name == "hosts.yml" else [text]
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -1,0 +1,134 @@
+"""One scrape, in Prometheus's text format. No label names an agent, so the series stay few."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import get_args
+
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from holon.exchange import Usage
+from holon.views import AgentStatus
+from holon_bus import layout
+from holon_bus.bus import Bus, now
+from holon_gateways.observe import backlogs
+from holon_gateways.observe.backlogs import Backlog
+from holon_gateways.observe.tally import MOST_LABELS, OTHER, WAKE_BUCKETS, Tally, current
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_TOKENS = ("input", "output", "cache_read", "cache_write")
+
+
+@dataclass(frozen=True)
+class _Collected:
+    families: list[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+async def scrape(bus: Bus) -> bytes:
+    (tally, behind), world = await current(bus), await bus.world()
+    if model := world.settings.model.default:
+        tally.models.setdefault(model, Usage())
+    families = [
+        *_counters(tally),
+        *await _gauges(bus),
+        _gauge("paused", "1 while `holon pause` is in force.", world.paused),
+        _gauge("metrics_backlog_commits", "Commits that the counters have yet to count.", behind),
+    ]
+    return generate_latest(_Collected(families))
+
+
+def _counters(tally: Tally) -> Iterator[Metric]:
+    yield _counter("turns", "Turns that ended.", tally.turns, "outcome")
+    yield _counter("failures", "Things that went wrong.", tally.failures, "kind")
+    yield _counter("takeovers", "Turns taken over from a dead or frozen worker.", tally.takeovers)
+    yield _counter("tool_calls", "Tool calls that got a result.", tally.tool_calls)
+    yield _counter("metrics_skipped_commits", "Commits that were never counted.", tally.skipped)
+
+    used = tally.models.items()
+    calls = {model: usage.calls for model, usage in used}
+    yield _counter("model_calls", "Model calls that were answered.", calls, "model")
+    unpriced = {model: usage.unpriced_calls for model, usage in used}
+    yield _counter("unpriced_model_calls", "Those whose cost is unknown.", unpriced, "model")
+    costs = {m: u.cost_usd for m, u in used if u.cost_usd or u.calls > u.unpriced_calls}
+    yield _counter("cost_usd", "The cost of the model calls that have a price.", costs, "model")
+    text = "Tokens. Input includes cache reads and writes."
+    tokens = CounterMetricFamily("holon_tokens", text, labels=["model", "type"])
+    for (model, usage), kind in itertools.product(used, _TOKENS):
+        tokens.add_metric([model, kind], getattr(usage, f"{kind}_tokens"))
+    yield tokens
+
+    text = "From accepting an input to the start of the turn that it wakes."
+    wakes = HistogramMetricFamily("holon_wake_latency_seconds", text, labels=["origin"])
+    bounds = [*(str(float(bound)) for bound in WAKE_BUCKETS), "+Inf"]
+    for origin, counts in tally.wakes.items():
+        buckets = list(zip(bounds, itertools.accumulate(counts), strict=True))
+        wakes.add_metric([origin], buckets, tally.wake_seconds[origin])
+    yield wakes
+
+
+async def _gauges(bus: Bus) -> list[Metric]:
+    agents = [view for view in (await bus.agents.all()).values() if view.status != "deleted"]
+    asks = [ask for ask in (await bus.asks.all()).values() if ask.status == "open"]
+    statuses = {status: 0 for status in get_args(AgentStatus) if status != "deleted"}
+    statuses |= Counter(view.status for view in agents)
+    kinds = {k: sum(a.kind == k for a in asks) for k in ("question", "approval", "attention")}
+    waited = max(((now() - ask.created_at).total_seconds() for ask in asks), default=0)
+    busy = {view.identity.agent_id for view in agents if view.status in ("running", "parked")}
+    lanes = await backlogs.inbox(bus, busy)
+    hosts = _few(await backlogs.jobs(bus, {view.identity.host for view in agents}))
+    unrouted, alarms = await backlogs.events(bus), await backlogs.messages(bus, layout.TIMERS)
+
+    labels = ["queue", "name"]
+    depth = GaugeMetricFamily("holon_queue_depth", "Messages that wait for a worker.", None, labels)
+    text = "How long the oldest of them has waited."
+    age = GaugeMetricFamily("holon_queue_oldest_age_seconds", text, None, labels)
+    for queue, named in {"inbox": lanes, "jobs": hosts, "events": {"unrouted": unrouted}}.items():
+        for name, backlog in named.items():
+            depth.add_metric([queue, name], backlog.depth)
+            age.add_metric([queue, name], backlog.age)
+    taken = {host: backlog.in_progress for host, backlog in hosts.items()}
+    return [
+        depth,
+        age,
+        _gauge("jobs_in_progress", "Jobs that a host has taken and not finished.", taken, "host"),
+        _gauge("alarms", "Alarms that wait for their time.", alarms),
+        _gauge("agents", "Agents, private children included.", statuses, "status"),
+        _gauge("open_work_items", "Open WorkItems.", sum(a.open_work_items for a in agents)),
+        _gauge("open_asks", "Entries in the operator's inbox.", kinds, "kind"),
+        _gauge("oldest_ask_age_seconds", "How long the oldest of them has waited.", waited),
+    ]
+
+
+def _few(hosts: dict[str, Backlog]) -> dict[str, Backlog]:
+    names = sorted(hosts, key=lambda host: (host == OTHER, host))
+    few = {host: hosts[host] for host in names[:MOST_LABELS]}
+    if rest := [hosts[host] for host in names[MOST_LABELS:]]:
+        depth, taken = sum(b.depth for b in rest), sum(b.in_progress for b in rest)
+        few[OTHER] = Backlog(depth, max(b.age for b in rest), taken)
+    return few
+
+
+def _counter(name: str, text: str, values: float | Mapping[str, float], label: str = "") -> Metric:
+    return _filled(CounterMetricFamily(f"holon_{name}", text, labels=label.split()), values)
+
+
+def _gauge(name: str, text: str, values: float | Mapping[str, float], label: str = "") -> Metric:
+    return _filled(GaugeMetricFamily(f"holon_{name}", text, labels=label.split()), values)
+
+
+def _filled(
+    family: CounterMetricFamily | GaugeMetricFamily, values: float | Mapping[str, float]
+) -> Metric:
+    for label, value in values.items() if isinstance(values, Mapping) else [("", values)]:
+        family.add_metric([label] if isinstance(values, Mapping) else [], value)
+    return family

@@ -1,0 +1,217 @@
+"""Commits as spans. Ids and times come from the journal, so a repeat gives the very same span.
+
+    input -> turn -> model call
+                  -> tool call -> task -> input (its result) -> turn ...
+                               -> input (to a child or another agent) -> turn ...
+
+Attributes hold names, ids and numbers, and never what anyone wrote.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from pydantic import BaseModel
+
+from holon import events as ev
+from holon import inputs
+from holon.effects import SendInputTo
+from holon.work import Task
+from holon_gateways.observe.reading import Cause, Place, keep
+
+Ref = tuple[str, str]
+"""The ids of a trace and of a span in it, in hex."""
+Attributes = dict[str, str | int | float]
+
+_SENDING = ("SendMessage", "Enqueue")
+_TOOL_NAME = re.compile(r"[A-Z][A-Za-z]{1,40}|mcp__[\w.-]{1,120}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Span:
+    name: str
+    ref: Ref
+    parent: Ref | None
+    start: datetime
+    end: datetime
+    attributes: Attributes
+    error: str = ""
+    kind: str = "INTERNAL"
+    links: list[Ref] = field(default_factory=list)
+
+
+class Turn(BaseModel):
+    id: str
+    ref: Ref
+    parent: Ref | None
+    links: list[Ref]
+    start: datetime
+    free_since: datetime
+    """When it last had nothing to wait for but the model."""
+    calls: dict[str, tuple[Ref, datetime]] = {}
+    takeovers: int = 0
+
+
+class Tracer(Place):
+    turns: dict[str, Turn] = {}
+    """By agent."""
+    sources: dict[str, Ref] = {}
+    """The span that brought about a task or a message, by the id of that."""
+
+    def spans(self, commit: ev.Commit) -> list[Span]:
+        found = list(self._spans(commit))
+        for span in found:
+            span.attributes["gen_ai.agent.id"] = commit.agent_id
+        return found
+
+    def _spans(self, commit: ev.Commit) -> Iterator[Span]:
+        agent_id, begun, senders = commit.agent_id, [], []
+        ended: list[str] = []
+        for index, event in enumerate(commit.events):
+            causes, turn = self.note(commit, index), self.turns.get(agent_id)
+            seed = commit.id, index
+            # There is no `turn` for one that began before tracing did.
+            match event:
+                case ev.TurnStarted():
+                    yield from self._start(commit, event, causes)
+                case ev.TaskChanged(task=task) if task.ended_at:
+                    ended.append(task.id)
+                    if task.background:
+                        yield self._task(task, task.ended_at)
+                case ev.MessageAdmitted(message=message) if message.origin.name in ended:
+                    if event.wakes:
+                        keep(self.sources, message.id, self._task_ref(message.origin.name))
+                case ev.TaskChanged(task=task) if task.created_at == commit.at and task.turn_id:
+                    begun.append(task.id)
+                case ev.CallStarted() if turn:
+                    ref = _open_call(turn, event.call_id, seed, commit.at)
+                    begun += [event.job_id] if event.name == "SpawnAgent" and event.job_id else []
+                    self._adopt(begun, ref)
+                case ev.CallFinished(result=result) if turn:
+                    self._adopt(begun, ref := _open_call(turn, result.call_id, seed, commit.at))
+                    senders += [ref] if result.ok and result.name in _SENDING else []
+                    yield _tool_call(turn, event, commit.at)
+                case ev.ParkingChanged(parked=None):
+                    pass  # It comes with the reply that ended the parking.
+                case ev.Spent() | ev.ParkingChanged() if turn:
+                    yield from _model_call(turn, event, _under(turn.ref, *seed), commit.at)
+                    turn.free_since = commit.at
+                case ev.TakenOver() if turn:
+                    turn.takeovers, turn.free_since = turn.takeovers + 1, commit.at
+                case ev.TurnEnded() if turn:
+                    yield _turn(self.turns.pop(agent_id), event, commit)
+        for task_id in ended:
+            self.sources.pop(task_id, None)
+        for sent in (e.input for e in commit.effects if isinstance(e, SendInputTo)):
+            if isinstance(sent.body, inputs.Say) and senders:
+                keep(self.sources, sent.id, senders.pop(0))
+            elif isinstance(sent.body, inputs.Spawn) and sent.body.job_id in self.sources:
+                keep(self.sources, sent.id, self.sources[sent.body.job_id])
+
+    def _start(
+        self, commit: ev.Commit, event: ev.TurnStarted, causes: list[Cause]
+    ) -> Iterator[Span]:
+        """The turn belongs to the trace of the first input that woke it, and links the others."""
+        waking = [self._input(commit.agent_id, cause) for cause in causes]
+        parent = waking[0].ref if waking else None
+        turn = Turn(
+            id=event.turn_id,
+            ref=_under(parent, event.turn_id),
+            parent=parent,
+            links=[span.ref for span in waking[1:]],
+            start=commit.at,
+            free_since=commit.at,
+        )
+        keep(self.turns, commit.agent_id, turn)
+        yield from waking
+
+    def _input(self, agent_id: str, cause: Cause) -> Span:
+        parent, origin = self.sources.pop(cause.id, None), cause.origin
+        attributes: Attributes = {"holon.origin": origin.kind}
+        if origin.kind == "event":
+            attributes["holon.event.source"] = origin.name
+        ref = _under(parent, agent_id, cause.id, cause.created_at.timestamp())
+        name = {"operator": "prompt", "event": "event"}.get(origin.kind, f"message {origin.kind}")
+        times = cause.created_at, cause.admitted_at
+        return Span(name, ref, parent, *times, attributes, kind="CONSUMER")
+
+    def _adopt(self, begun: list[str], call: Ref) -> None:
+        while begun:
+            keep(self.sources, begun.pop(), call)
+
+    def _task_ref(self, task_id: str) -> Ref:
+        return _under(self.sources.get(task_id), task_id)
+
+    def _task(self, task: Task, end: datetime) -> Span:
+        attributes: Attributes = {"holon.task.id": task.id}
+        attributes["holon.task.status"] = task.status
+        if task.exit_status is not None:
+            attributes["process.exit.code"] = task.exit_status
+        error = task.status if task.status in ("failed", "interrupted") else ""
+        ref, parent = self._task_ref(task.id), self.sources.get(task.id)
+        return Span(f"task {task.kind}", ref, parent, task.created_at, end, attributes, error)
+
+
+def _open_call(turn: Turn, call_id: str, seed: tuple[str, int], at: datetime) -> Ref:
+    """A call with several stages starts more than once, and one that needs no host never does."""
+    turn.free_since = at
+    return turn.calls.setdefault(_digest(call_id), (_under(turn.ref, *seed), at))[0]
+
+
+def _tool_call(turn: Turn, event: ev.CallFinished, at: datetime) -> Span:
+    ref, start = turn.calls.pop(_digest(event.result.call_id))
+    # A model may write anything where the name goes.
+    name = event.result.name if _TOOL_NAME.fullmatch(event.result.name) else "unknown"
+    error = "" if event.result.ok else "tool_error"
+    span = Span(f"execute_tool {name}", ref, turn.ref, start, at, {}, error)
+    span.attributes.update({"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name})
+    return span
+
+
+def _model_call(
+    turn: Turn, event: ev.Spent | ev.ParkingChanged, ref: Ref, at: datetime
+) -> Iterator[Span]:
+    attributes: Attributes = {"gen_ai.operation.name": "chat"}
+    name, error = "chat", ""
+    if isinstance(event, ev.Spent):
+        (provider, _, model), usage = event.model.partition("/"), event.usage
+        name = f"chat {model}"
+        attributes |= {
+            "gen_ai.provider.name": provider,
+            "gen_ai.request.model": model,
+            "gen_ai.usage.input_tokens": usage.input_tokens,
+            "gen_ai.usage.output_tokens": usage.output_tokens,
+            "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
+            "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+        }
+        attributes |= {} if usage.unpriced_calls else {"holon.cost_usd": usage.cost_usd}
+    elif event.parked and event.parked.until and event.parked.cause in ("setup", "unavailable"):
+        error = event.parked.cause
+    else:
+        return
+    yield Span(name, ref, turn.ref, turn.free_since, at, attributes, error, "CLIENT")
+
+
+def _turn(turn: Turn, event: ev.TurnEnded, commit: ev.Commit) -> Span:
+    attributes: Attributes = {
+        "gen_ai.operation.name": "invoke_agent",
+        "gen_ai.agent.name": commit.agent_id,
+        "gen_ai.conversation.id": f"{commit.agent_id}.{event.thread}",
+        "holon.turn.id": turn.id,
+        "holon.turn.outcome": event.outcome,
+        "holon.turn.takeovers": turn.takeovers,
+    }
+    name, error = f"invoke_agent {commit.agent_id}", "failed" * (event.outcome == "failed")
+    times = turn.start, commit.at
+    return Span(name, turn.ref, turn.parent, *times, attributes, error, links=turn.links)
+
+
+def _under(parent: Ref | None, *seed: object) -> Ref:
+    """With no parent, the span begins a trace."""
+    return parent[0] if parent else _digest("trace", *seed), _digest("span", *seed)[:16]
+
+
+def _digest(*seed: object) -> str:
+    return hashlib.sha256(repr(seed).encode()).hexdigest()[:32]
