@@ -71,6 +71,11 @@ class Agent(Record):
         return tuple(bound.agent_id for bound in self.bounds)
 
     @property
+    def family(self) -> str:
+        """The agent that an operator made, and from which this one descends."""
+        return (*self.makers, self.id)[0]
+
+    @property
     def own_policy(self) -> Policy | None:
         """An agent that another made needs none of its own."""
         return self.policy or (None if self.bounds else _DEFAULT_POLICY)

@@ -61,6 +61,7 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Days = Annotated[float, Field(gt=0, le=100_000, allow_inf_nan=False)]
 Megabytes = Annotated[float, Field(gt=0, le=10**12, allow_inf_nan=False)]
 Tokens = Annotated[int, Field(gt=0)]
+Calls = Annotated[int, Field(ge=0, le=10_000)]
 Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -81,6 +82,9 @@ class ModelSettings(Record):
     )
     retries: int = Field(
         default=3, ge=0, le=20, description="Further tries per model after a failure that may pass."
+    )
+    max_concurrent_calls: Calls = Field(
+        default=32, description="Calls at once to each provider, by all workers. 0: no bound."
     )
     max_output_tokens: Tokens | None = Field(
         default=None, description="The longest reply. Unset: the model's limit, up to 32,000."
@@ -126,6 +130,9 @@ class ProviderSettings(Record):
     )
     credential_profile: str | None = Field(
         default=None, description="The profile that holds the key."
+    )
+    max_concurrent_calls: Calls | None = Field(
+        default=None, description="Calls at once. 0: no bound. Unset: model.max_concurrent_calls."
     )
 
 

@@ -31,6 +31,10 @@ class Undecodable(HolonError):
         super().__init__("invalid", f"It cannot be read: {why}.")
 
 
+class NewerFormat(Undecodable):
+    """Nothing is wrong with the record: it is left as it is, for a newer Holon."""
+
+
 def pack(fields: dict[str, Any]) -> bytes:
     data: bytes = msgpack.packb(
         {"format": FORMAT, **fields}, datetime=True, unicode_errors="replace"
@@ -46,7 +50,7 @@ def unpack(data: bytes) -> dict[str, Any]:
     if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
         raise Undecodable("it is not a Holon record")
     if fields["format"] > FORMAT:
-        raise Undecodable(f"it has format {fields['format']}, and this Holon reads {FORMAT}")
+        raise NewerFormat(f"it has format {fields['format']}, and this Holon reads {FORMAT}")
     return fields
 
 

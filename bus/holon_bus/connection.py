@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 TIMEOUT = 5.0
 _NO_MESSAGE, _WRONG_SEQUENCE, _STORE_REFUSED = 10037, (10071, 10164), 10077
+_NO_LEADER = (10008, 10009, 10118)
 _SINGLE_READS = 8
 _PAGE = 2000
 _DOUBTS = 3
@@ -341,5 +342,7 @@ def _expire(answer: asyncio.Future[Msg]) -> None:
 def _answer(data: bytes) -> dict[str, Any]:
     answer: dict[str, Any] = json.loads(data)
     if "error" in answer:
+        if answer["error"].get("err_code") in _NO_LEADER:
+            raise Unreachable
         raise _Refused(answer["error"])
     return answer

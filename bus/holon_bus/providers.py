@@ -128,9 +128,21 @@ def describe_provider(settings: Settings, provider_id: str) -> ProviderSettings:
     for layer in (*provider.names, name, f"{name}@{variant or 'default'}"):
         own = settings.providers.get(layer, ProviderSettings()).model_dump(exclude_none=True)
         if own.keys() & {"credential_source", "credential_env", "credential_profile"}:
-            merged = {key: merged[key] for key in ("transport", "base_url")}
+            merged = {key: merged[key] for key in merged if not key.startswith("credential_")}
         merged |= own
     return ProviderSettings().but(**merged)
+
+
+def canonical(provider_id: str) -> str:
+    """One name for all the ways to spell a provider. A named endpoint is one of its own."""
+    provider, short_id = built_in(provider_id), provider_id.removesuffix("@default")
+    return provider.names[0] if provider and "@" not in short_id else short_id
+
+
+def call_limit(settings: Settings, provider_id: str) -> int:
+    """0 is no bound."""
+    own = describe_provider(settings, provider_id).max_concurrent_calls
+    return settings.model.max_concurrent_calls if own is None else own
 
 
 def endpoint(home: Home, settings: Settings, provider_id: str) -> Endpoint:

@@ -10,7 +10,8 @@ from nats.aio.msg import Msg
 
 from holon.records import HolonError
 from holon_bus import layout
-from holon_bus.connection import Connection, Stored
+from holon_bus.codec import NewerFormat
+from holon_bus.connection import Connection, Stored, Unreachable
 from holon_bus.fault_points import reach
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,11 @@ class Consumer:
             "max_ack_pending": -1,
         }
         endpoint = f"CONSUMER.DURABLE.CREATE.{stream}.{name}"
-        await self._connection.api(endpoint, stream_name=stream, config=config)
+        while True:
+            with contextlib.suppress(Unreachable):  # A cluster may be electing.
+                await self._connection.api(endpoint, stream_name=stream, config=config)
+                return
+            await asyncio.sleep(RETRY_SECONDS)
 
     async def _pull(self, inbox: str) -> None:
         """A standing pull, renewed on a timer: one that the server forgot is soon replaced."""
@@ -108,6 +113,9 @@ class Consumer:
                 delay = await self._handle(stored)
             else:
                 delay = 0.25
+        except NewerFormat as error:
+            log.warning("%s is left for a newer worker. %s", message.subject, error)
+            delay = layout.ACK_WAIT
         except HolonError as error:
             log.warning("%s will be tried again: %s", message.subject, error)
             delay = RETRY_SECONDS

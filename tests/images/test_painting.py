@@ -6,10 +6,14 @@ import io
 import pytest
 from PIL import Image
 
+from holon.agents import Agent
 from holon.images import Held, Paint
+from holon.state import State
+from holon_bus.bus import now
 from holon_bus.config_files import set_profile, set_setting
 from holon_bus.home import Home
 from holon_workers.agent import images
+from holon_workers.agent.models import Models
 from support.parts import SettingsAndBlobs
 from support.site import Site, fenced
 
@@ -38,7 +42,9 @@ def paint(site, tmp_path, monkeypatch):
         set_setting(home, f"providers.{provider}.base_url", site.url + base)
         set_setting(home, "image_generation.default", model)
         set_profile(home, provider, KEY)
-        outcome = await images.perform(bus, None, None, Paint(prompt="A heron", size="1024x1024"))
+        state = State(agent_id="main", agent=Agent(id="main", created_at=now()))
+        heron = Paint(prompt="A heron", size="1024x1024")
+        outcome = await images.perform(bus, Models(home), state, heron)
         assert not outcome.ok or bus.blobs[Held(**outcome.data).image.blob] == PNG
         return outcome
 

@@ -21,6 +21,7 @@ from support.scripted_model import (
     raw_call,
     say,
 )
+from support.waiting import eventually
 
 KEY = "sk-test-0123456789abcdef"
 
@@ -241,3 +242,12 @@ async def test_cancelling_closes_the_connection(ask, home, model, provider, open
     with pytest.raises(asyncio.CancelledError):
         await task
     assert await asyncio.to_thread(hung_up.wait, 10)
+
+
+async def test_a_call_waits_for_a_slot_of_its_provider(home, model, ask, models):
+    set_setting(home, "providers.scripted.max_concurrent_calls", 1)
+    async with models.sharing.slot(load_settings(home), "scripted", "another agent"):
+        asking = asyncio.create_task(ask())
+        await eventually(lambda: models.sharing._slots["scripted"].waiting)
+        assert not model.requests
+    assert (await asking).text == "OK."

@@ -183,6 +183,8 @@ def _connect(
     if connect is not None:
         connect = _address(connect)
         token = token or os.environ.get("HOLON_CONTROL_TOKEN")
+        if not token and (named := os.environ.get("HOLON_CONTROL_TOKEN_FILE")):
+            token = given_token(None, Path(named).expanduser())
         if not token:
             raise typer.BadParameter(
                 "--connect needs --token-file, --token or HOLON_CONTROL_TOKEN."

@@ -26,7 +26,7 @@ KEPT_VARIABLES = (
     *("CODEX_HOME", "OLLAMA_HOST", "HOLON_CALLBACK_BASE_URL", "SSL_CERT_FILE"),
     *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
 )
-KEPT_ENDINGS = ("_BASE_URL", "_API_BASE")
+KEPT_ENDINGS = ("_BASE_URL", "_API_BASE", "_API_KEY_FILE", "_AUTH_TOKEN_FILE", "HOLON_HOST_NAME")
 STOP_SECONDS = 50
 START_SECONDS = 60
 
@@ -158,9 +158,11 @@ def _service(home: Home) -> Service:
 
 
 def _launch(home: Home, given: Json) -> tuple[list[str], dict[str, str]]:
+    from holon_bus.access import anchor_files
     from holon_gateways.daemon.options import Options
     from holon_gateways.daemon.roster import read_roster
 
+    anchor_files()
     roster = read_roster(home) if local_endpoint(home) else None
     changes = {"tls_key": None} | given if "tls_cert" in given else given
     options = (roster.options if roster else Options()).but(**changes).completed()

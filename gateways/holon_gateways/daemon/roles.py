@@ -6,6 +6,7 @@ Each role imports only its own code, so a host worker loads no web server and no
 import argparse
 import asyncio
 import logging
+import os
 import signal
 import sys
 
@@ -13,7 +14,9 @@ from holon.agents import DEFAULT_HOST, valid_name
 from holon.records import HolonError
 from holon_bus.bus import Bus
 from holon_bus.home import Home
+from holon_bus.lease import one_at_a_time
 from holon_bus.server.embedded import bus_url
+from holon_gateways.daemon.joining import joined
 
 BUS_PATIENCE = 20
 
@@ -21,7 +24,10 @@ BUS_PATIENCE = 20
 async def play(options: argparse.Namespace) -> None:
     home, stop = Home.from_env(), asyncio.Event()
     host_name = valid_name(options.host_name, "host name")
-    async with Bus.connect(bus_url(home), patience=BUS_PATIENCE) as bus:
+    async with (
+        Bus.connect(bus_url(home), patience=BUS_PATIENCE) as bus,
+        joined(bus, home, host_name if options.role == "host" else None, stop),
+    ):
         for signal_number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
         if options.role == "agent":
@@ -35,8 +41,9 @@ async def play(options: argparse.Namespace) -> None:
         elif options.role == "router":
             from holon_workers import absences, alarms, router, serving
 
-            loops = (router.route_events(bus), alarms.ring_alarms(bus), absences.watch_hosts(bus))
-            async with serving.until(stop, *loops):
+            # Two that routed side by side would change the order of a resource's events.
+            routing = one_at_a_time(bus, "routing", router.route_events, absences.watch_hosts)
+            async with serving.until(stop, routing, alarms.ring_alarms(bus)):
                 pass
         else:
             from holon_gateways.http import server
@@ -53,7 +60,7 @@ async def play(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="holon worker")
     parser.add_argument("role", choices=["agent", "host", "router", "gateway"])
-    parser.add_argument("--host-name", default=DEFAULT_HOST)
+    parser.add_argument("--host-name", default=os.environ.get("HOLON_HOST_NAME") or DEFAULT_HOST)
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=7878)
     parser.add_argument("--access", default="local")

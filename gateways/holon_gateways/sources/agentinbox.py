@@ -21,6 +21,7 @@ from holon_bus.buckets import Bucket
 from holon_bus.bus import Bus
 from holon_bus.client import Client
 from holon_bus.home import Home
+from holon_bus.lease import one_at_a_time
 from holon_gateways.http.bodies import read_json
 from holon_gateways.sources import activations, intake
 from holon_gateways.sources.activations import Activation, Inbox
@@ -77,6 +78,10 @@ async def owe(bus: Bus, source: Source, activation: Activation, agent_id: str = 
 
 
 async def run(bus: Bus, home: Home) -> None:
+    await one_at_a_time(bus, "agentinbox", _settle_debts)
+
+
+async def _settle_debts(bus: Bus) -> None:
     holon = Client(bus)
     while True:
         try:

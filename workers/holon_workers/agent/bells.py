@@ -22,6 +22,10 @@ class Bell:
 class Bells(dict[int, Bell]):
     """By sequence, in the order in which they came."""
 
+    def __init__(self) -> None:
+        self.readable: dict[Lane, int] = {}
+        """Where a lane ends for this worker, since the next input is in a newer format."""
+
     def add(self, lane: Lane, seq: int, rings: int) -> asyncio.Future[float | None]:
         self[seq] = bell = Bell(lane, rings, asyncio.get_running_loop().create_future())
         return bell.verdict
@@ -34,11 +38,16 @@ class Bells(dict[int, Bell]):
         rung = dict(also)
         for seq, bell in self.items():
             rung[bell.lane] = max(seq, rung.get(bell.lane, 0))
+        rung = {lane: min(seq, self.readable.get(lane, seq)) for lane, seq in rung.items()}
         return {lane: rung[lane] for lane in LANES if not state.covers(lane, rung.get(lane, 0))}
 
     def ack_covered(self, state: State) -> None:
         kept = state.claim.bell if state.claim else None
         self.answer([s for s, b in self.items() if state.covers(b.lane, s) and s != kept], None)
+
+    def leave_unreadable(self, kept: int | None) -> None:
+        left = [s for s, b in self.items() if s > self.readable.get(b.lane, s) and s != kept]
+        self.answer(left, layout.ACK_WAIT)
 
     def pass_on(self, seqs: Iterable[int]) -> None:
         """Ever more slowly, or a flood for one agent would go round and keep all others out."""

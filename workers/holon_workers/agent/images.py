@@ -30,22 +30,27 @@ BLIND = (
 
 async def perform(bus: Bus, models: Models, state: State, lookup: Lookups) -> Outcome:
     settings = await bus.settings()
+    assert state.agent is not None
     if isinstance(lookup, Paint):
-        return await _paint(bus, settings, lookup)
+        return await _paint(bus, models, settings, lookup, state.agent.family)
     assert state.turn is not None
     if (await models.describe(settings, state.model(state.turn.thread))).sees_images:
         return Outcome(text=f"The image {lookup.image.name} follows.", attachments=(lookup.image,))
-    return await _describe(bus, models, settings, lookup)
+    return await _describe(bus, models, settings, lookup, state.agent.family)
 
 
-async def _describe(bus: Bus, models: Models, settings: Settings, look: LookAt) -> Outcome:
+async def _describe(
+    bus: Bus, models: Models, settings: Settings, look: LookAt, caller: str
+) -> Outcome:
     if (model := settings.vision.default) is None:
         return Outcome(ok=False, text=BLIND)
     image = Image(media_type=look.image.media_type, data=await bus.codec.get_blob(look.image.blob))
     asked = Told(text=look.prompt.strip() or "Describe this image.", images=(image,))
     # The fallbacks and the effort were chosen for the agent's model, which cannot see.
     alone = settings.but(model=settings.model.but(fallbacks=(), reasoning_effort=None))
-    reply = await models.complete(Prompt(system=VISION, entries=(asked,)), alone, model=model)
+    reply = await models.complete(
+        Prompt(system=VISION, entries=(asked,)), alone, model=model, caller=caller
+    )
     if isinstance(reply, Failure):
         return Outcome(ok=False, text=reply.text.replace("model.default", "vision.default"))
     seen = evidence(f"{look.image.name}, as {model} sees it", reply.text)
@@ -53,14 +58,17 @@ async def _describe(bus: Bus, models: Models, settings: Settings, look: LookAt) 
     return Outcome(ok=bool(reply.text.strip()), text=text, spent={model: reply.usage})
 
 
-async def _paint(bus: Bus, settings: Settings, paint: Paint) -> Outcome:
+async def _paint(
+    bus: Bus, models: Models, settings: Settings, paint: Paint, caller: str
+) -> Outcome:
     if (model := settings.image_generation.default) is None:
         return Outcome(ok=False, text="No model is set in image_generation.default.")
     try:
         endpoint = providers.resolve(Home.from_env(), settings, model)
     except HolonError as error:
         return Outcome(ok=False, text=f"{model}: {error}")
-    painting = await pictures.paint(model, endpoint, paint.prompt, paint.size)
+    async with models.sharing.slot(settings, endpoint.id, caller):
+        painting = await pictures.paint(model, endpoint, paint.prompt, paint.size)
     if isinstance(painting, Failure):
         return Outcome(ok=False, text=painting.text)
     data, failed = painting.data, Outcome(ok=False, spent={model: painting.usage})

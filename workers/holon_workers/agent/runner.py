@@ -23,7 +23,7 @@ from holon.step import Step
 from holon.world import World
 from holon_bus import layout
 from holon_bus.bus import Bus, now
-from holon_bus.codec import Undecodable
+from holon_bus.codec import NewerFormat, Undecodable
 from holon_bus.connection import Stored, Unreachable
 from holon_bus.journal import Fenced, Loaded
 from holon_workers.agent import effects
@@ -134,6 +134,9 @@ class Runner:
         await self._settle_unless_deferred()
         arrivals, world = await asyncio.gather(self._read_lanes(), self._bus.unheld_world())
         results = {want: task.result() for want, task in self._running.items() if task.done()}
+        self._bells.leave_unreadable(self._claim.bell if self._claim else None)
+        if not self._bells:
+            return
         if arrivals or results or self._claim is None:
             await self._step(world, arrivals, results)
         self._bells.ack_covered(self._state)
@@ -239,12 +242,21 @@ class Runner:
             while seq < rung and len(arrivals) < BATCH_INPUTS and size < BATCH_BYTES:
                 stored = await self._bus.connection.next(layout.INBOX, subject, seq)
                 if stored is None:
+                    # On a cluster, a bell can come from a replica that is ahead of the leader.
+                    if await self._bus.connection.end(layout.INBOX) < rung:
+                        raise Unreachable
+                    stored = await self._bus.connection.next(layout.INBOX, subject, seq)
+                if stored is None:
                     arrivals.append(Arrival(lane, rung, "It was removed from the inbox unread."))
                     break
-                seq, size = stored.seq, size + len(stored.data)
+                before, seq, size = seq, stored.seq, size + len(stored.data)
                 try:
                     given = await self._bus.codec.decode(Input, stored.data)
                     arrivals.append(Arrival(lane, seq, given))
+                except NewerFormat as error:
+                    log.warning("%s is left for a newer worker. %s", subject, error)
+                    self._bells.readable[lane] = before
+                    break
                 except Undecodable as error:
                     kept = await self._bus.codec.put_blob(stored.data)
                     arrivals.append(Arrival(lane, seq, f"{error} It is kept as the blob {kept}."))

@@ -76,6 +76,7 @@ class Thinking:
             model=state.model(thread),
             effort=state.agent.effort,
             on_text=on_text if live else None,
+            caller=state.agent.family,
         )
 
 

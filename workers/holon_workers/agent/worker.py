@@ -38,7 +38,7 @@ OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 class AgentWorker:
     def __init__(self, bus: Bus, home: Home, models: Models) -> None:
-        self._bus = bus
+        self._bus, self._models = bus, models
         self._id = uuid.uuid4().hex
         self._activities = Activities(bus, home, models)
         self._runners: dict[str, tuple[Runner, asyncio.Task[None]]] = {}
@@ -52,7 +52,7 @@ class AgentWorker:
             async with (
                 self._bus.answering(layout.claims(self._id), Nudge, self._nudged),
                 self._bus.answering(layout.PREVIEWS, AskPreview, previewing),
-                until(stop, self._doorbell.run()),
+                until(stop, self._doorbell.run(), self._models.sharing.run()),
             ):
                 self._doorbell.stop_taking()
                 await self._drain()
@@ -105,7 +105,7 @@ def _is_agent_id(text: str) -> bool:
 
 
 async def serve(bus: Bus, home: Home, stop: asyncio.Event) -> None:
-    models = Models(home)
+    models = Models(home, bus)
     warming = asyncio.create_task(models.warm())
     try:
         await AgentWorker(bus, home, models).run(stop)

@@ -125,7 +125,9 @@ class Secrets:
         gh = os.environ.get("GH_CONFIG_DIR") or f"{config}/gh"
         logins = (f"{gh}/hosts.yml", f"{os.environ.get('CODEX_HOME') or '~/.codex'}/auth.json")
         theirs = (Path(os.path.expanduser(login)) for login in logins)
-        return [*(self._home.path / name for name in own), *theirs, *secret_files()]
+        named = (os.environ.get(f"{name}_FILE") for name in sorted(self._variables))
+        mounted = (*secret_files(), *(Path(os.path.expanduser(path)) for path in named if path))
+        return [*(self._home.path / name for name in own), *theirs, *mounted]
 
 
 secrets_of = functools.cache(Secrets)

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from fastapi import APIRouter, Depends
+from fastapi import APIRouter, Depends, Request
 from pydantic import StrictBool, TypeAdapter
 
 from holon import setting_keys
@@ -16,9 +16,13 @@ from holon_gateways.http.bodies import Name, Strict
 from holon_gateways.http.gateway import HAS_SECRET, This
 from holon_gateways.model_setup import Row
 
+_OF_THIS_HOME = ("/api/credentials", "/api/models/test")
 
-async def _home(gateway: This) -> Any:
+
+async def _home(request: Request, gateway: This) -> Any:
     """Afterwards the bus has the change, and parked work has been told."""
+    if request.method == "POST" and not request.url.path.startswith(_OF_THIS_HOME):
+        await gateway.settings.require_publisher()
     yield gateway.home
     await gateway.settings.sync()
 

@@ -5,17 +5,21 @@ import hashlib
 import logging
 import random
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
+from functools import partial
 
 from holon.exchange import Failure, ModelInfo, Prompt, Reply, Usage
 from holon.records import HolonError
 from holon.settings import Settings
 from holon_bus import providers
+from holon_bus.bus import Bus
 from holon_bus.home import Home
 from holon_workers.agent.models.attempt import Attempt
 from holon_workers.agent.models.failures import blames_history, classify
 from holon_workers.agent.models.library import load_litellm
 from holon_workers.agent.models.limits import Catalog, model_info
+from holon_workers.agent.models.sharing import Sharing
 
 OnText = Callable[[str | None], Awaitable[None]]
 
@@ -28,8 +32,9 @@ log = logging.getLogger(__name__)
 
 
 class Models:
-    def __init__(self, home: Home) -> None:
-        self._home = home
+    def __init__(self, home: Home, bus: Bus | None = None) -> None:
+        """With a bus, calls wait for `sharing.run`."""
+        self._home, self.sharing = home, Sharing(bus)
         self._catalog = Catalog()
 
     async def warm(self) -> None:
@@ -63,8 +68,12 @@ class Models:
         model: str | None = None,
         effort: str | None = None,
         on_text: OnText | None = None,
+        caller: str = "",
     ) -> Reply | Failure:
-        """`on_text` gets text as it streams, and None when what it got so far is discarded."""
+        """`on_text` gets text as it streams, and None when what it got so far is discarded.
+
+        Calls that wait for a provider are served fairly between `caller`s.
+        """
         # Taken first, so that a key replaced during the call counts as a change.
         fingerprint = self.fingerprint(settings, model)
         effort = effort or settings.model.reasoning_effort
@@ -77,7 +86,8 @@ class Models:
                 continue
             entry = await self._catalog.entry(settings, name, endpoint)
             attempt = Attempt(prompt, settings, name, endpoint, entry, effort)
-            outcome = await _persist(attempt, _Viewer(on_text))
+            slot = partial(self.sharing.slot, settings, endpoint.id, caller)
+            outcome = await _persist(attempt, _Viewer(on_text), slot)
             if isinstance(outcome, Reply):
                 return outcome
             log.warning("%s", outcome.text)
@@ -104,11 +114,14 @@ class _Viewer:
                 self._on_text = None
 
 
-async def _persist(attempt: Attempt, viewer: _Viewer) -> Reply | Failure:
+async def _persist(
+    attempt: Attempt, viewer: _Viewer, slot: Callable[[], AbstractAsyncContextManager[None]]
+) -> Reply | Failure:
     spent, failed, empty = Usage(), 0, 0
     while True:
         try:
-            reply = await attempt.run(viewer.show)
+            async with slot():
+                reply = await attempt.run(viewer.show)
         except Exception as error:  # litellm's errors share no base class
             failure = classify(error, attempt.model, attempt.endpoint)
         else:

@@ -42,7 +42,7 @@ def holon_secrets(home: Home) -> list[Path]:
 
 
 def secret_files() -> list[Path]:
-    pattern = re.compile(r"HOLON_\w*(PASSWORD|TOKEN|KEY|CREDS)_FILE")
+    pattern = re.compile(r"HOLON_\w*(PASSWORD|TOKEN|KEY|CREDS)_FILE|\w+_(API_KEY|AUTH_TOKEN)_FILE")
     return _named([name for name in os.environ if pattern.fullmatch(name)])
 
 
