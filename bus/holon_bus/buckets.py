@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
@@ -10,6 +11,7 @@ from cachetools import LRUCache
 
 from holon_bus.codec import Codec, R, validate
 from holon_bus.connection import Conflict, Connection, Stored
+from holon_bus.layout import DAY
 
 REMEMBERED_WRITES = 4096
 
@@ -27,6 +29,7 @@ class Bucket(Generic[R]):
         self._stream, self._prefix = f"KV_{name}", f"$KV.{name}."
         self._mirror: dict[str, R] = {}
         self._mirrored = 0
+        self._looked_at = 0.0
         self._mirroring = asyncio.Lock()
         self._written: LRUCache[str, Entry[R]] = LRUCache(REMEMBERED_WRITES)
         """Saves the read before a write. If it is out of date, the server says so."""
@@ -83,6 +86,10 @@ class Bucket(Generic[R]):
     async def all(self) -> dict[str, R]:
         """Every record, as of now. Only what changed since the last call is read."""
         async with self._mirroring:
+            # Retention drops the markers of deletions after a week.
+            if time.time() > self._looked_at + DAY:
+                self._mirror, self._mirrored = {}, 0
+            self._looked_at = time.time()
             everything = self._prefix + ">"
             for stored in await self._connection.scan(self._stream, everything, self._mirrored):
                 key = stored.subject.removeprefix(self._prefix)

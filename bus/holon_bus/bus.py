@@ -25,6 +25,7 @@ from holon_bus.connection import TIMEOUT, Connection, Unreachable
 from holon_bus.deeds import Deeds
 from holon_bus.insisting import REQUEST_ID, insist
 from holon_bus.journal import Journal
+from holon_bus.room import Room
 from holon_bus.routes import Routes
 from holon_bus.setup import set_up
 from holon_bus.sharing import SharedRead
@@ -64,6 +65,7 @@ class Bus:
         self.journal = Journal(connection, codec)
         self.routes = Routes(self)
         self.standing = Standing(self)
+        self.room = Room(self.settings)
         self.deeds = Deeds(connection, codec)
         self.agents = Bucket(connection, codec, "agents", AgentView)
         self.work_items = Bucket(connection, codec, "workitems", WorkView)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from holon.events import Commit
 from holon.fold import fold, seal
 from holon.state import State
-from holon_bus import layout
+from holon_bus import kept, layout
 from holon_bus.buckets import Bucket
 from holon_bus.codec import Codec
 from holon_bus.connection import Conflict, Connection, Stored, Unreachable
@@ -96,6 +96,7 @@ class Journal:
         """The head stays, since purging it would reset the fence."""
         await self.snapshot(state)
         await self._connection.purge(layout.JOURNAL, layout.journal(state.agent_id), state.seq)
+        await kept.forget_commits(self._connection, state.agent_id, state.seq)
 
     async def head(self, agent_id: str) -> Committed | None:
         stored = await self._connection.last(layout.JOURNAL, layout.journal(agent_id))
@@ -109,6 +110,13 @@ class Journal:
         """The agent's next commit, which is the one whose address is `seq`."""
         stored = await self._connection.next(layout.JOURNAL, layout.journal(agent_id), seq)
         return await self._decode(stored) if stored else None
+
+    async def addressed(self, agent_id: str, address: int) -> Commit | None:
+        """The commit that state refers to, which retention may have moved out of the journal."""
+        if (entry := await self.after(agent_id, address)) and entry.commit.prev == address:
+            return entry.commit
+        copy = await kept.find_commit(self._connection, agent_id, address)
+        return await self._codec.decode(Commit, copy.data) if copy else None
 
     async def forwards(self, agent_id: str, after: int) -> AsyncGenerator[Committed]:
         while entry := await self.after(agent_id, after):

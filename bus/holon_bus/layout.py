@@ -70,6 +70,8 @@ BUCKETS: dict[str, float | None] = {
     "observe": None,
     "tokens": None,
     "settings": None,
+    "kept": None,
+    "retention": None,
     "receipts": 7 * DAY,
     "signins": 7 * DAY,
 }

@@ -254,6 +254,7 @@ class Agents:
         agent_id = await self._sender.agent_id(agent_id)
         text, kept = json.dumps(data, ensure_ascii=False), []
         if len(whole := text.encode(errors="replace")) > SHOWN_PAYLOAD_BYTES:
+            await self._bus.room.require(len(whole))
             blob = await self._bus.codec.put_blob(whole)
             kind = "application/json"
             kept = [Attachment(name="payload.json", media_type=kind, size=len(whole), blob=blob)]

@@ -72,6 +72,11 @@ class Events:
     async def store(self, event: OutsideEvent) -> Published:
         """For sources. An event with a `key` is also a duplicate of another source's with it."""
         event = checked(event)
+        await self._bus.room.require(len(event.data))
+        return await self.append(event)
+
+    async def append(self, event: OutsideEvent) -> Published:
+        """For one of a batch that is `checked`, and for all of which there is room."""
         subject, data = layout.events(event.source), await self._bus.codec.encode(event)
         seq, duplicate = await self._bus.connection.append(
             subject, data, id=event.key or event.id, any_subject=bool(event.key)
@@ -88,10 +93,11 @@ class Events:
     ) -> builtins.list[EventView]:
         """Newest first. The cursor is the `seq` of the last event of the page before."""
         below = min(cursor or 2**62, await self._bus.events_end() + 1)
-        seqs = [*range(below - 1, max(below - 1 - _SEARCHED_EVENTS, 0), -1)]
+        gone = await self._dropped()
+        seqs = [*range(below - 1, max(below - 1 - _SEARCHED_EVENTS, gone), -1)]
         if resource:
             positions = await self._bus.routes.positions(canonical(resource))
-            seqs = [seq for seq in reversed(positions) if seq < below]
+            seqs = [seq for seq in reversed(positions) if gone < seq < below]
         found, routed = [], await self._routed()
         for seq in seqs:
             with contextlib.suppress(Undecodable):
@@ -104,8 +110,15 @@ class Events:
 
     async def get(self, seq: int) -> EventView:
         if not 0 < seq < 2**62 or (event := await self._bus.routes.event(seq)) is None:
+            if 0 < seq <= await self._dropped():
+                text = f"Event {seq} was dropped: it was past the limits in the storage settings."
+                raise HolonError("not_found", text, "`holon doctor` shows them.")
             raise HolonError("not_found", f"There is no event {seq}.", "See `holon event list`.")
         return (await self._view(event, seq, await self._routed())).but(data=json.loads(event.data))
+
+    async def _dropped(self) -> int:
+        info = await self._bus.connection.api(f"STREAM.INFO.{layout.EVENTS}")
+        return max(int(info["state"]["first_seq"]) - 1, 0)
 
     async def _routed(self) -> int:
         """The sequence up to which the router is done."""

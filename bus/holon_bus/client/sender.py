@@ -60,6 +60,7 @@ class Sender:
     async def say(self, agent_id: str, say: inputs.Say, origin: Origin | None = None) -> Queued:
         """Returns once the message is stored."""
         check_text(say.text, may_be_empty=bool(say.attachments))
+        await self.bus.room.require(size(say.text))
         given = await self._input(agent_id, say, origin or self.operator)
         await self.bus.send(agent_id, given)
         return Queued(agent_id=agent_id, message_id=given.id)

@@ -28,6 +28,7 @@ class Child:
         self.spec = spec
         self.member: Member | None = None
         self.due = 0.0
+        self.hear: Callable[[str], None] = lambda line: None
         self._log = log
         self._on_exit = on_exit
         self._process: subprocess.Popen[bytes] | None = None
@@ -84,7 +85,8 @@ class Child:
     def _copy(self, output: IO[bytes]) -> None:
         with output:
             for record in records(self.spec.role, output):
-                self._last_lines.extend(said(self._log.add(record)).splitlines())
+                self.hear(text := said(self._log.add(record)))
+                self._last_lines.extend(text.splitlines())
 
     def _await_exit(self, process: subprocess.Popen[bytes]) -> None:
         process.wait()

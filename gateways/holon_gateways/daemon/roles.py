@@ -15,7 +15,7 @@ from holon.records import HolonError
 from holon_bus.bus import Bus
 from holon_bus.home import Home
 from holon_bus.lease import one_at_a_time
-from holon_bus.server.embedded import bus_url
+from holon_bus.server.embedded import bus_url, is_embedded
 from holon_gateways.daemon.joining import joined
 
 BUS_PATIENCE = 20
@@ -28,6 +28,7 @@ async def play(options: argparse.Namespace) -> None:
         Bus.connect(bus_url(home), patience=BUS_PATIENCE) as bus,
         joined(bus, home, host_name if options.role == "host" else None, stop),
     ):
+        bus.room.store = home.path / "bus" if is_embedded(home) else None
         for signal_number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
         if options.role == "agent":
@@ -39,11 +40,12 @@ async def play(options: argparse.Namespace) -> None:
 
             await host_worker.serve(bus, home, host_name, stop)
         elif options.role == "router":
-            from holon_workers import absences, alarms, router, serving
+            from holon_workers import absences, alarms, retention, router, serving
 
             # Two that routed side by side would change the order of a resource's events.
             routing = one_at_a_time(bus, "routing", router.route_events, absences.watch_hosts)
-            async with serving.until(stop, routing, alarms.ring_alarms(bus)):
+            others = alarms.ring_alarms(bus), retention.keep_bounded(bus)
+            async with serving.until(stop, routing, *others):
                 pass
         else:
             from holon_gateways.http import server

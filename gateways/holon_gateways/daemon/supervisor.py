@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from holon.records import HolonError
 from holon_bus.home import Home
 from holon_bus.server.embedded import prepare_server, without_credentials
+from holon_bus.server.space import SpaceWatch
 from holon_gateways.daemon.child import Child
 from holon_gateways.daemon.children import ROLES, ChildSpec, role_spec
 from holon_gateways.daemon.endpoint import announce, withdraw
@@ -44,6 +45,7 @@ class Supervisor:
         self._bus: list[Child] = []
         self._roles: list[Child] = []
         self._tether = Tether()
+        self._space = SpaceWatch(home.path / "bus")
         self._stopping = False
         # Of the ways to wake a thread, only this one is safe in a signal handler.
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -68,6 +70,7 @@ class Supervisor:
         self._record()
         if self._server:
             self._bus.append(self._child(ChildSpec("bus", self._server.command, os.environ)))
+            self._bus[0].hear = self._space.hear
             self._bring_up(self._bus, self._server.answers)
         self._roles += map(self._child, self._role_specs)
         self._bring_up(self._roles, lambda: is_healthy(self._options.url))
@@ -92,6 +95,9 @@ class Supervisor:
             self._sleep(0.02)
 
     def _restart_the_dead(self) -> None:
+        if self._space.calls_for_restart():
+            self._note("The disk was full and has room again, so the bus is restarted")
+            self._stop(self._bus)
         for child in self._bus + self._roles:
             if (status := child.collect()) is not None:
                 delay = max(0.0, child.due - time.monotonic())

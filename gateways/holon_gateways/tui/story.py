@@ -129,6 +129,8 @@ class Story:
             return Entry("remark", event, text, level=level)
 
         match event.type:
+            case "trace_dropped":
+                return remark(payload["text"])
             case "message_admitted":
                 return self._message(event, payload["message"])
             case "replied":

@@ -1,7 +1,6 @@
 """Commits and blobs by name. Neither ever changes, so caching them is always right."""
 
 import asyncio
-import hashlib
 from collections.abc import Iterable
 
 from cachetools import LRUCache
@@ -32,19 +31,21 @@ class Archive:
         missing = [address for address in cached if address not in found]
         for start in range(0, len(missing), _READS_AT_ONCE):
             group = missing[start : start + _READS_AT_ONCE]
-            reads = (self._bus.journal.after(agent_id, address) for address in group)
-            for address, entry in zip(group, await asyncio.gather(*reads), strict=True):
-                if entry is None or entry.commit.prev != address:
+            reads = (self._bus.journal.addressed(agent_id, address) for address in group)
+            for address, commit in zip(group, await asyncio.gather(*reads), strict=True):
+                if commit is None:
                     raise HolonError("not_found", f"The journal lacks the commit after {address}.")
-                found[address] = self._commits[agent_id, address] = entry.commit
+                found[address] = self._commits[agent_id, address] = commit
         return found
 
     async def put(self, data: bytes) -> str:
-        name = hashlib.sha256(data).hexdigest()
-        if name not in self._blobs:
-            await self._bus.codec.put_blob(data)
-            self._keep(name, data)
+        """Also when it is cached, since an unused blob is collected."""
+        self._keep(name := await self._bus.codec.put_blob(data), data)
         return name
+
+    async def renew(self, *names: str | None) -> None:
+        for name in filter(None, names):
+            await self.put(await self.get(name))
 
     async def get(self, name: str) -> bytes:
         if (data := self._blobs.get(name)) is None:

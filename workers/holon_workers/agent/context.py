@@ -24,7 +24,7 @@ from holon.text import clip, size
 from holon.window import LONGEST_HISTORY, Window, entries_size, tools_size
 from holon.world import World
 from holon_bus.bus import Bus, now
-from holon_bus.codec import R
+from holon_bus.codec import R, Undecodable
 from holon_workers.agent.archive import Archive
 
 POLICY_BYTES = 3000
@@ -193,4 +193,9 @@ class Context:
     ) -> dict[str, bytes]:
         messages = (conversation.find_message(one, commits) for one in visible)
         names = {picture.blob for picture in conversation.pictures(past, messages)}
-        return {name: await self.archive.get(name) for name in names}
+        images = {}
+        for name in names:
+            # One whose host stored it and then was away for hours may have been collected.
+            with contextlib.suppress(Undecodable):
+                images[name] = await self.archive.get(name)
+        return images

@@ -50,6 +50,8 @@ class Thinking:
         if isinstance(reply, Reply):
             if draft:
                 return Summed(draft.with_notes(reply.text), reply)
+            if opening := request.opening:  # A call can outlast the grace of an unused blob.
+                await self.context.archive.renew(opening.system, opening.mcp_tools)
             return Thought(reply, request.shown, request.opening)
         if draft and reply.kind in ("too_long", "rejected"):
             return Summed(draft.with_notes(""), None)

@@ -16,7 +16,18 @@ from holon_bus.connection import Stored
 from holon_bus.fault_points import reach
 from holon_bus.home import Home
 from holon_bus.queues import Consumer
-from holon_workers.host import backup, browse, git, github, guidance, images, mcp, memory, web
+from holon_workers.host import (
+    backup,
+    browse,
+    git,
+    github,
+    guidance,
+    images,
+    mcp,
+    memory,
+    storage,
+    web,
+)
 from holon_workers.host.handlers import Handlers
 from holon_workers.host.machine import Machine
 from holon_workers.host.masking import secrets_of
@@ -24,7 +35,7 @@ from holon_workers.serving import until
 
 log = logging.getLogger(__name__)
 
-PARTS = (guidance, git, memory, web, images, mcp, github, browse, backup)
+PARTS = (guidance, git, memory, web, images, mcp, github, browse, backup, storage)
 OPEN_FILES = 8192
 
 
