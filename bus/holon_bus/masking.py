@@ -33,6 +33,7 @@ _KEYS = {
     *_HEADERS,
 }
 _OWN_KEY = re.compile(r"HOLON_\w*(TOKEN|PASSWORD|NKEY|CREDS)")
+_KEY_FILE = re.compile(r"HOLON_\w*(PASSWORD|TOKEN|KEY|CREDS)_FILE|\w+_(API_KEY|AUTH_TOKEN)_FILE")
 _URLS = [
     "HOLON_BUS_URL",
     *(name for provider in PROVIDERS for name in provider.variables("BASE_URL", "API_BASE")),
@@ -129,15 +130,16 @@ class Secrets:
         gh = os.environ.get("GH_CONFIG_DIR") or f"{config}/gh"
         logins = (f"{gh}/hosts.yml", f"{os.environ.get('CODEX_HOME') or '~/.codex'}/auth.json")
         theirs = (Path(os.path.expanduser(login)) for login in logins)
-        return [*(self._home.path / name for name in own), *theirs, *secret_files()]
+        named = (os.environ.get(f"{name}_FILE") for name in sorted(self._variables))
+        mounted = (*secret_files(), *(Path(os.path.expanduser(path)) for path in named if path))
+        return [*(self._home.path / name for name in own), *theirs, *mounted]
 
 
 secrets_of = functools.cache(Secrets)
 
 
 def secret_files() -> list[Path]:
-    names = filter(re.compile(r"HOLON_\w*(PASSWORD|TOKEN|KEY|CREDS)_FILE").fullmatch, os.environ)
-    return named_paths(list(names))
+    return named_paths(list(filter(_KEY_FILE.fullmatch, os.environ)))
 
 
 def named_paths(variables: list[str]) -> list[Path]:

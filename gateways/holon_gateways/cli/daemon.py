@@ -129,16 +129,15 @@ def logs(
     as_json: AsJson = False,
 ) -> None:
     """Show the end of the daemon's log."""
-    from holon_gateways.daemon.log import read_log
+    from holon_gateways.daemon.log import read_log, read_records
 
     if as_json and follow:
         raise typer.BadParameter("--json prints one value, so it cannot go with --follow.")
-    log = read_log(Home.from_env(), lines, follow=follow)
     if as_json:
-        typer.echo(json.dumps(list(log)))
+        typer.echo(json.dumps(list(read_records(Home.from_env(), lines))))
         return
     with contextlib.suppress(KeyboardInterrupt):
-        for line in log:
+        for line in read_log(Home.from_env(), lines, follow=follow):
             say(line)
 
 

@@ -5,16 +5,14 @@ Each role imports only its own code, so a host worker loads no web server and no
 
 import argparse
 import asyncio
-import logging
 import os
 import signal
-import sys
 
 from holon.agents import DEFAULT_HOST, valid_name
-from holon.records import HolonError
 from holon_bus.bus import Bus
 from holon_bus.home import Home
 from holon_bus.lease import one_at_a_time
+from holon_bus.logs import logging_as
 from holon_bus.server.embedded import bus_url, is_embedded
 from holon_gateways.daemon.joining import joined
 
@@ -68,13 +66,9 @@ def main() -> None:
     parser.add_argument("--access", default="local")
     parser.add_argument("--tls-cert")
     parser.add_argument("--tls-key")
-    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
-    for name in ("holon_bus", "holon_workers", "holon_gateways"):
-        logging.getLogger(name).setLevel(logging.INFO)
-    try:
-        asyncio.run(play(parser.parse_args()))
-    except HolonError as error:
-        sys.exit(str(error))
+    options = parser.parse_args()
+    with logging_as(options.role, Home.from_env()):
+        asyncio.run(play(options))
 
 
 if __name__ == "__main__":

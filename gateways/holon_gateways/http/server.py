@@ -20,13 +20,14 @@ from holon_gateways import notify
 from holon_gateways.http.app import build_app
 from holon_gateways.http.gateway import Gateway, Pages
 from holon_gateways.http.settings_watch import SettingsWatch
+from holon_gateways.observe import traces
 from holon_gateways.sources import agentinbox, plain_nats
 from holon_gateways.sources.github import polling
 
 log = logging.getLogger(__name__)
 
 WATCH_SECONDS = 0.5
-LOOPS = (polling.run, plain_nats.run, agentinbox.run, notify.run)
+LOOPS = (polling.run, plain_nats.run, agentinbox.run, notify.run, traces.run)
 
 
 class _Server(uvicorn.Server):

@@ -19,6 +19,7 @@ from holon_bus.connection import Stored
 from holon_bus.fault_points import reach
 from holon_bus.home import Home
 from holon_bus.journal import Loaded
+from holon_bus.logs import AGENT
 from holon_bus.queues import Consumer
 from holon_workers.agent.activities import Activities
 from holon_workers.agent.models import Models
@@ -78,6 +79,7 @@ class AgentWorker:
         return min(0.01 * len(self._runners), 1)
 
     async def _drive(self, agent_id: str, runner: Runner) -> None:
+        AGENT.set(agent_id)
         try:
             await runner.run()
         finally:

@@ -19,9 +19,9 @@ from holon_bus import layout
 from holon_bus.backup.hosts import PART, PIECE_BYTES, ROOTS, AskFiles, Piece
 from holon_bus.bus import Bus
 from holon_bus.home import Home
+from holon_bus.masking import secrets_of
 from holon_bus.server.embedded import bus_url
 from holon_workers.host.handlers import Handlers
-from holon_workers.host.masking import secrets_of
 from holon_workers.host.spool import Spool
 
 MAX_DEPTH, MAX_NOTES = 100, 1000

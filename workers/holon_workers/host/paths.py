@@ -9,7 +9,7 @@ from pathlib import Path
 from holon.policy import Confinement
 from holon.records import HolonError
 from holon_bus.home import Home
-from holon_workers.host.masking import Secrets, secrets_of
+from holon_bus.masking import Secrets, secrets_of
 from holon_workers.host.sandbox.bounds import Bounds
 from holon_workers.host.sandbox.layout import bounds_of, real, scratch
 

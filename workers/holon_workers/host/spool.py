@@ -27,7 +27,7 @@ import psutil
 
 from holon.jobs import Ending
 from holon.records import Record
-from holon_workers.host.masking import Secrets
+from holon_bus.masking import Secrets
 from holon_workers.host.supervisor import LEFT_RUNNING, processes, record
 
 RECHECK = 60.0 if sys.platform == "linux" else 5.0

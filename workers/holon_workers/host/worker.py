@@ -15,6 +15,8 @@ from holon_bus.codec import NewerFormat, Undecodable
 from holon_bus.connection import Stored
 from holon_bus.fault_points import reach
 from holon_bus.home import Home
+from holon_bus.logs import AGENT
+from holon_bus.masking import secrets_of
 from holon_bus.queues import Consumer
 from holon_workers.host import (
     backup,
@@ -30,7 +32,6 @@ from holon_workers.host import (
 )
 from holon_workers.host.handlers import Handlers
 from holon_workers.host.machine import Machine
-from holon_workers.host.masking import secrets_of
 from holon_workers.serving import until
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ async def serve(bus: Bus, home: Home, host: str, stop: asyncio.Event) -> None:
         except Undecodable as error:
             log.error("Dropped job %d of %s. %s", stored.seq, stored.subject, error)
             return
+        AGENT.set(job.agent_id)
         reach("job.before")
         async with contextlib.aclosing(machine.perform(job)) as outcomes:
             async for outcome in outcomes:

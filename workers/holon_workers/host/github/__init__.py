@@ -14,8 +14,8 @@ from holon.records import HolonError
 from holon_bus.bus import Bus
 from holon_bus.github.token import VARIABLES, Token, Tokens, how_to_set
 from holon_bus.home import Home
+from holon_bus.masking import Secrets, secrets_of
 from holon_workers.host.handlers import Handlers
-from holon_workers.host.masking import Secrets, secrets_of
 from holon_workers.host.once import Begin
 from holon_workers.host.paths import Place
 

@@ -12,6 +12,7 @@ import holon_bus
 import holon_workers
 from holon_bus.config_files import CONFIG, CREDENTIALS
 from holon_bus.home import Home
+from holon_bus.masking import named_paths, secret_files
 
 _LOGINS = """
     .ssh .gnupg .netrc .git-credentials .password-store .Xauthority .holon .env
@@ -41,11 +42,6 @@ def holon_secrets(home: Home) -> list[Path]:
     return [home.path, *filter(os.path.islink, linked), *secret_files()]
 
 
-def secret_files() -> list[Path]:
-    pattern = re.compile(r"HOLON_\w*(PASSWORD|TOKEN|KEY|CREDS)_FILE|\w+_(API_KEY|AUTH_TOKEN)_FILE")
-    return _named([name for name in os.environ if pattern.fullmatch(name)])
-
-
 def logins() -> list[Path]:
     user = os.path.expanduser("~")
     configs = {f"{user}/.config", os.environ.get("XDG_CONFIG_HOME") or f"{user}/.config"}
@@ -57,7 +53,7 @@ def logins() -> list[Path]:
             if re.search(rb"(?i)_auth|_password|npmAuth", Path(user, name).read_bytes()):
                 paths.append(f"{user}/{name}")
     keys = Path("/etc/ssh").glob("ssh_host_*_key") if os.geteuid() == 0 else ()
-    return [*map(Path, filter(os.path.exists, paths)), *_named(_MOVED.split()), *keys]
+    return [*map(Path, filter(os.path.exists, paths)), *named_paths(_MOVED.split()), *keys]
 
 
 @functools.cache
@@ -75,9 +71,3 @@ def install() -> tuple[Path, ...]:
 def programs() -> list[Path]:
     """Where Holon finds git and gh, and where other agents' commands find everything."""
     return [Path(entry) for entry in os.get_exec_path() if entry.startswith("/")]
-
-
-def _named(variables: list[str]) -> list[Path]:
-    entries = (entry for name in variables for entry in os.environ.get(name, "").split(os.pathsep))
-    paths = (Path(os.path.expanduser(entry)) for entry in entries if entry)
-    return [path for path in paths if path.is_absolute() and os.path.exists(path)]
