@@ -1,0 +1,140 @@
+"""Each check passes sound evidence, and fails when that is doctored in the way that it guards."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from chaos import checker
+from chaos.faults import HOLDER_FREEZE, LONE_KILL, plan
+from chaos.ledger import GENERAL, Call, Fault, Ledger, Sent
+from chaos.model import Reading
+from chaos.records import Records
+from holon.envelopes import envelope
+from holon.messages import OPERATOR, RUNTIME, Origin
+
+LOST, TWICE, ORDER, ONCE, APPROVALS, STALL, KV, CHAIN, RECOVERY = checker.CHECKS
+TALK = "round-1"
+
+
+def sound():
+    """An item with a command, an approved call, a denied one, a timer, and two plain messages."""
+    ways = ["item", "prompt", "event", "prompt", "prompt", "prompt", "enqueue"]
+    orders = ["note", "command", "approve", "deny", "timer", "note", "note"]
+    sent = {
+        n: Sent(n, "a", GENERAL if way == "enqueue" else TALK, way, order, accepted=1)
+        for n, (way, order) in enumerate(zip(ways, orders, strict=True), 1)
+    }
+    told = (2, 3, 4, 5, 6)
+    calls = [
+        Call("a", GENERAL, None, 2, (7,)),
+        Call("a", TALK, "work_1", 3, told, issued=((2, "x"), (3, "y"), (4, "z")), hung_up=4.1),
+        Call("a", TALK, "work_1", 9, told, results=(2, 3, 4, 5), issued=((2, "again"),)),
+    ]
+    records = Records(
+        chain=[("a", 1, 0), ("b", 2, 0), ("a", 3, 1)],
+        replayed={("agents", "a"): "idle"},
+        stored={("agents", "a"): "idle"},
+        admitted=Counter(sent.keys()),
+    )
+    ledger = Ledger(sent, calls, [Fault(LONE_KILL, 4, 4.1)], approved={3})
+    return checker.Evidence(ledger, [(2, "x"), (3, "y")], records)
+
+
+def failing(evidence):
+    return {name for name, found in checker.violations(evidence).items() if found}
+
+
+def last_call(evidence, **changes):
+    evidence.ledger.calls[-1] = replace(evidence.ledger.calls[-1], **changes)
+
+
+def test_sound_evidence_passes():
+    assert not failing(sound())
+    assert checker.recoveries(sound().ledger) == ([5], [])
+
+
+DOCTORED = {
+    "seen only by a call that was cut off": (lambda e: last_call(e, inputs=(2, 3, 4, 5)), {LOST}),
+    "never seen": (lambda e: e.ledger.calls.pop(0), {LOST}),
+    "not in the journal": (lambda e: e.records.admitted.pop(1), {LOST}),
+    "outcome never told": (lambda e: last_call(e, results=(2, 3, 4)), {LOST}),
+    "refused": (lambda e: e.ledger.refusals.append("404"), {LOST}),
+    "input twice": (lambda e: last_call(e, inputs=(2, 3, 4, 5, 6, 6)), {TWICE}),
+    "outcome twice": (lambda e: last_call(e, results=(2, 3, 4, 5, 5)), {TWICE}),
+    "twice in the journal": (lambda e: e.records.admitted.update([6]), {TWICE}),
+    "two items": (lambda e: last_call(e, item="work_2"), {TWICE}),
+    "in another thread": (lambda e: last_call(e, inputs=(2, 3, 4, 5, 6, 7)), {TWICE}),
+    "prompts swapped": (lambda e: last_call(e, inputs=(2, 3, 4, 6, 5)), {ORDER}),
+    "one job run twice": (lambda e: e.marks.append((2, "x")), {ONCE}),
+    "a discarded reply run": (lambda e: e.marks.append((2, "again")), {ONCE}),
+    "a command from nowhere": (lambda e: e.marks.append((6, "q")), {ONCE}),
+    "a result with no command": (lambda e: e.marks.remove((2, "x")), {ONCE}),
+    "approved, run twice": (lambda e: e.marks.append((3, "y")), {ONCE, APPROVALS}),
+    "denied, but run": (lambda e: e.marks.append((4, "z")), {APPROVALS}),
+    "run before approval": (lambda e: e.ledger.approved.clear(), {APPROVALS}),
+    "a sender gave up": (lambda e: e.ledger.stalls.append("a owes 6"), {STALL}),
+    "work left open": (lambda e: e.records.unfinished.append("work_1"), {STALL}),
+    "a stale record": (lambda e: e.records.stored.update({("agents", "a"): "running"}), {KV}),
+    "a missing record": (lambda e: e.records.stored.clear(), {KV}),
+    "a stray record": (lambda e: e.records.stored.update({("tasks", "a.t"): "x"}), {KV}),
+    "a fork": (lambda e: e.records.chain.append(("a", 4, 1)), {CHAIN}),
+    "a gap": (lambda e: e.records.chain.pop(0), {CHAIN}),
+    "no replay": (lambda e: e.records.broken.append("KeyError"), {CHAIN}),
+    "slow to go on": (lambda e: last_call(e, received=19.5), {RECOVERY}),
+}
+
+
+@pytest.mark.parametrize("case", DOCTORED)
+def test_doctored_evidence_fails_its_check_and_no_other(case):
+    doctor, checks = DOCTORED[case]
+    doctor(evidence := sound())
+    assert failing(evidence) == checks
+
+
+@pytest.mark.parametrize(
+    ("text", "entry", "checks"),
+    [
+        ("input-6-note", "Message msg_6 was set aside", set()),
+        ("input-6-note", "Something else", {LOST}),
+        ("input-66-note", "Message msg_6 was set aside", {LOST}),
+    ],
+)
+def test_only_the_message_that_was_set_aside_and_reported_is_excused(text, entry, checks):
+    last_call(evidence := sound(), inputs=(2, 3, 4, 5))
+    evidence.records.set_aside["msg_6"] = text
+    evidence.ledger.reported.append(entry)
+    assert failing(evidence) == checks
+
+
+def test_an_unknown_outcome_excuses_a_command_that_never_started_but_not_one_that_did_twice():
+    for marks, checks in (([], set()), ([(2, "x"), (2, "x")], {ONCE})):
+        last_call(evidence := sound(), unknown=(2,))
+        evidence.marks[:1] = marks
+        assert failing(evidence) == checks
+
+
+@pytest.mark.parametrize(("next_fault", "expected"), [(10, ([], [20])), (21, ([20], []))])
+def test_a_death_is_judged_unless_another_fault_came_before_it_was_late(next_fault, expected):
+    last_call(evidence := sound(), received=24)
+    evidence.ledger.faults.append(Fault("bus kill", next_fault, next_fault + 1))
+    assert checker.recoveries(evidence.ledger) == expected
+
+
+def test_the_model_counts_repeats_but_not_echoes():
+    said = [
+        envelope(RUNTIME, "This turn is for WorkItem work_1.\nObjective: round-1\nTimer: result-5"),
+        envelope(OPERATOR, "input-9-note", earlier="true"),
+        *[envelope(OPERATOR, "input-2-command")] * 2,
+        *[envelope(Origin(kind="timer", name="timer_1"), "timer_1 fired: result-6")] * 2,
+        envelope(Origin(kind="task", name="task_1"), "task_1 `n=7; echo result-$n`: interrupted"),
+    ]
+    reading = Reading([{"role": "user", "content": "\n".join(said)}])
+    assert (reading.talk, reading.item, reading.orders) == (TALK, "work_1", [(2, "command")] * 2)
+    assert (reading.results, reading.unknown) == ([6, 6, 7], [7])
+
+
+def test_a_seed_fixes_the_faults():
+    assert plan(1, 300) == plan(1, 300) != plan(2, 300)
+    assert [len(plan(1, count)) for count in (0, 1, 2, 300)] == [0, 1, 2, 300]
+    assert {LONE_KILL, HOLDER_FREEZE, "bus kill", "host kill"} <= {kind for kind, *_ in plan(1, 7)}

@@ -1,0 +1,77 @@
+"""Short seeded chaos runs, started as `scripts/chaos` starts them."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from chaos.run import parse
+from support.waiting import eventually
+
+
+@contextlib.contextmanager
+def chaos(folder, flags):
+    command = [sys.executable, "-P", "-m", "chaos", "--json", "--keep", folder, *flags.split()]
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def finished(folder, flags):
+    with chaos(folder, flags) as process:
+        return json.loads(process.communicate()[0]), process.returncode
+
+
+@pytest.mark.long
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(("flags", "bus"), [("", "bus kill"), ("--cluster", "bus leader kill")])
+def test_a_short_run_has_no_violation(tmp_path, flags, bus):
+    found, status = finished(tmp_path, f"--seed 1 --agents 12 --inputs 500 --faults 25 {flags}")
+    assert {name: texts for name, texts in found["violations"].items() if texts} == {}
+    assert status == 0 and found["inputs"]["total"] >= 500 and found["faults"]["total"] == 25
+    assert all(found["faults"][f"{role} kill"] for role in ("agent", "gateway", "router", "host"))
+    assert found["faults"][bus] and found["recovery"]["alone"]["deaths"]
+    done = ("command", "background", "child", "approve", "deny", "timer", "takeovers")
+    assert all(found["work"][what] for what in done)
+
+
+@pytest.mark.long
+def test_it_fails_without_the_fence(tmp_path):
+    flags = "--seed 1 --agents 4 --inputs 60 --faults 2 --patience 20 --without-fence"
+    found, status = finished(tmp_path, flags)
+    assert status == 1 and found["violations"]["the journal is one chain"]
+
+
+@pytest.mark.long
+async def test_ctrl_c_leaves_no_process_behind_not_even_a_frozen_one(tmp_path):
+    def status(process):
+        try:
+            return process.status() if process.is_running() else psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return psutil.STATUS_ZOMBIE
+
+    with chaos(tmp_path, "--seed 1 --agents 4 --inputs 100 --faults 100") as process:
+        top = psutil.Process(process.pid)
+        await eventually(lambda: psutil.STATUS_STOPPED in map(status, top.children(True)), 200)
+        started = top.children(recursive=True)
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130 and len(started) > 9
+    await eventually(lambda: set(map(status, started)) == {psutil.STATUS_ZOMBIE})
+
+
+@pytest.mark.parametrize("flags", ["--agents 0", "--faults -1", "--inputs many", "--keep ."])
+def test_wrong_flags_are_refused(flags, tmp_path, monkeypatch, capsys):
+    (tmp_path / "mine").touch()
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="2"):
+        parse(flags.split())
+    assert flags.split()[0] in capsys.readouterr().err.splitlines()[-1]
