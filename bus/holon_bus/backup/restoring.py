@@ -117,8 +117,9 @@ class Restoring:
         connection, last = self._bus.connection, self._manifest.streams[stream].last_seq
         replay = streams.Replay(connection, stream, await connection.end(stream))
         messages = self._archive.messages(stream)
-        if stream in (layout.TIMERS, layout.NEWS):
-            await replay.skip_to(last)  # Ticks are named by sequence, and cursors hold one.
+        if stream not in streams.GAP_SUBJECTS:
+            # Numbered anew, but after any place that a reader has noted or a tick is named by.
+            await replay.skip_to(last)
         if stream == layout.JOURNAL:
             await self._load_journal(replay)
         elif stream == layout.EVENTS:

@@ -21,6 +21,9 @@ from holon_gateways.daemon.options import Options
 from holon_gateways.daemon.roster import HomeTakenError, Roster, read_roster, take_home
 from holon_gateways.daemon.supervisor import DRAIN_SECONDS, START_SECONDS, supervise
 
+RESTORING = "restoring"
+"""The folder in which a restore prepares a home. It is there until the home is whole."""
+
 
 class Process(Record):
     role: str
@@ -62,6 +65,7 @@ def start(
         while time.monotonic() < deadline:
             # While the lock is held, a daemon is running, starting or stopping: wait to see which.
             if not is_locked(home):
+                refuse_half_restored(home)
                 if _spawn(home, plan_launch(home, options or Options(), say, role_command)):
                     return status(home)
             elif (endpoint := local_endpoint(home)) and is_healthy(endpoint[0]):
@@ -117,8 +121,15 @@ def restart(
 def serve(home: Home, options: Options, say: Say = to_stderr) -> None:
     """Be the daemon, in the foreground, with the log on stderr too."""
     with _file_errors(home):
+        refuse_half_restored(home)
         launch = plan_launch(home, options, say)
         supervise(home, launch, Log(home, echo=True), on_ready=lambda: None)
+
+
+def refuse_half_restored(home: Home) -> None:
+    if (home.path / RESTORING).exists():
+        text = f"A restore into {home.path} has not finished."
+        raise HolonError("conflict", text, "Run `holon restore` again.")
 
 
 def _live_roster(home: Home) -> Roster | None:

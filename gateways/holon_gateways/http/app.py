@@ -13,6 +13,7 @@ from holon_gateways.http.guard import Guard
 from holon_gateways.http.idempotency import Idempotency
 from holon_gateways.http.routes import (
     agents,
+    backups,
     callbacks,
     doctor,
     events,
@@ -63,6 +64,7 @@ NOUNS = (
     tokens,
     settings,
     sign_ins,
+    backups,
 )
 
 
