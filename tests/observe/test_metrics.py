@@ -16,8 +16,9 @@ from holon.views import agent_view
 from holon_bus import layout
 from holon_bus.bus import now
 from holon_bus.client import Client
+from holon_bus.codec import FORMAT, NewerFormat, pack
 from holon_bus.queues import Consumer
-from holon_gateways.observe import reading, tally
+from holon_gateways.observe import backlogs, reading, tally
 from holon_gateways.observe.metrics import scrape
 from support.desk import Desk, call
 from support.observing import publish, samples
@@ -149,6 +150,17 @@ async def test_gaps_damage_and_a_long_absence_do_not_hold_up_a_scrape(bus, commi
     assert scrapes[-1]["turns_total", "replied"] == 4
 
 
+async def test_a_newer_format_is_left_for_a_newer_gateway(bus):
+    await scraped(bus)
+    newer = pack({"format": FORMAT + 1})
+    await bus.connection.append(layout.journal("main"), newer)
+    assert (await scraped(bus))["metrics_backlog_commits",] == 1
+    await bus.connection.append("$KV.observe.metrics", newer)
+    with pytest.raises(NewerFormat):
+        await scrape(bus)
+    assert (await bus.connection.last("KV_observe", "$KV.observe.metrics")).data == newer
+
+
 @pytest.fixture
 def waiting(bus):
     async def read(queue, name):
@@ -158,7 +170,11 @@ def waiting(bus):
     return read
 
 
-async def test_the_bell_of_a_claim_is_not_waiting(bus, waiting):
+@pytest.mark.parametrize("few", [50, 1])
+async def test_the_bell_of_a_claim_is_not_waiting(bus, waiting, monkeypatch, few):
+    monkeypatch.setattr(backlogs, "_READS_AT_ONCE", few)
+    await bus.connection.append(layout.lane("other", "tasks"), b"mail")
+
     async def send(name, origin=OPERATOR):
         given = inputs.Input(id=name, created_at=now(), origin=origin, body=inputs.Say(text=name))
         return await bus.send("main", given)
@@ -175,7 +191,7 @@ async def test_the_bell_of_a_claim_is_not_waiting(bus, waiting):
     depth, age = await waiting("inbox", "operator")
     assert depth == 1 and 0 < age <= (now() - before).total_seconds()
     found = await scraped(bus)
-    assert [found["queue_depth", lane, "inbox"] for lane in ("tasks", "events")] == [0, 1]
+    assert [found["queue_depth", lane, "inbox"] for lane in ("tasks", "events")] == [1, 1]
     assert (found["agents", "running"], found["agents", "parked"]) == (1, 0)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -24,13 +24,15 @@ class Backlog:
     in_progress: int = 0
 
 
-async def inbox(bus: Bus, busy: Collection[str]) -> dict[str, Backlog]:
+async def inbox(bus: Bus, busy: set[str]) -> dict[str, Backlog]:
     """By lane. A claim keeps one message that has been admitted, and that one is not waiting."""
     stored = await _counts(bus, layout.INBOX, layout.DOORBELL.subject)
     depths: Counter[str] = Counter()
     for subject, count in stored.items():
         depths[subject.split(".")[3]] += count
-    holders = sorted({subject.split(".")[2] for subject in stored}.intersection(busy))
+    with_mail = {subject.split(".")[2] for subject in stored}
+    # An agent's record says that it is busy a little after its claim does, so a few are all asked.
+    holders = sorted(with_mail if len(with_mail) <= _READS_AT_ONCE else with_mail & busy)
     held: dict[int, str] = {}
     for at in range(0, len(holders), _READS_AT_ONCE):
         bells = await asyncio.gather(*(_bell(bus, a) for a in holders[at : at + _READS_AT_ONCE]))

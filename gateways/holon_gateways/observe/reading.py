@@ -1,7 +1,6 @@
 """Reading on in the journal of all agents, from a place that is kept on the bus."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import AsyncGenerator
 from datetime import datetime
@@ -15,7 +14,7 @@ from holon.records import Record
 from holon_bus import layout
 from holon_bus.buckets import Bucket
 from holon_bus.bus import Bus
-from holon_bus.codec import Undecodable
+from holon_bus.codec import NewerFormat, Undecodable
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +89,8 @@ class Reader(Generic[P]):
         try:
             if place := await self._bucket.get(self._key):
                 return place.model_copy(deep=True)
+        except NewerFormat:
+            raise
         except Undecodable as error:
             log.warning("The %s start afresh. %s", self._key, error)
             await self._bucket.put(self._key, self._kind(seq=await self._bus.journal.end()))
@@ -119,9 +120,15 @@ class Reader(Generic[P]):
             if not page:
                 place.seq = end
             for count, stored in enumerate(page, 1):
+                try:
+                    commit = await self._bus.codec.decode(ev.Commit, stored.data)
+                except NewerFormat:
+                    return  # A newer gateway goes on from here.
+                except Undecodable:
+                    commit = None
                 place.seq = stored.seq
-                with contextlib.suppress(Undecodable):
-                    yield await self._bus.codec.decode(ev.Commit, stored.data)
+                if commit:
+                    yield commit
                 if count % 50 == 0:
                     await asyncio.sleep(0)  # The gateway has requests to serve meanwhile.
 

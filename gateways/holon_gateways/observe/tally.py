@@ -57,12 +57,14 @@ class Tally(Place):
 
 async def current(bus: Bus) -> tuple[Tally, int]:
     """The totals, and how many commits they have yet to take in."""
-    reader, give_up = Reader(bus, "metrics", Tally), time.monotonic() + READ_SECONDS
+    reader, give_up = Reader(bus, "metrics", Tally), 0.0
     tally, end = await reader.place(), await bus.journal.end()
     if (read_from := tally.seq) < end:
         async with contextlib.aclosing(reader.commits(tally, end)) as commits:
             async for commit in commits:
                 tally.count(commit)
+                # From the first, or a bus that is slow to send a page would never be caught up on.
+                give_up = give_up or time.monotonic() + READ_SECONDS
                 if time.monotonic() > give_up:
                     break
         # On a full disk the gauges matter most. Only what is stored is shown, so nothing falls.
