@@ -8,13 +8,15 @@ MAX_LENGTH = 512
 _GITHUB_URL = re.compile(
     r"https?://(?:www\.)?github\.com/([\w.-]+/[\w.-]+?)(?:\.git)?"
     r"(?:/(?:pull|issues)/(\d+)(?:[/?#].*)?|/commit/([0-9a-f]+)(?:[/?#].*)?|/?)",
-    re.IGNORECASE,
+    re.IGNORECASE | re.ASCII,
 )
 
 
 def canonical(resource: str) -> str:
     """The one spelling of a resource that routes are kept under."""
     resource = resource.strip()
+    if resource.lower().startswith("github:"):
+        resource = resource.lower()  # Before it is measured, since this can make it longer.
     if not resource or len(resource) > MAX_LENGTH or not resource.isprintable():
         raise HolonError(
             "invalid",
@@ -24,8 +26,8 @@ def canonical(resource: str) -> str:
     if url := _GITHUB_URL.fullmatch(resource):
         repository, number, commit = url.groups()
         resource = f"github:{repository}" + (f"#{number}" if number else "")
-        resource += f"@{commit}" if commit else ""
-    return resource.lower() if resource.lower().startswith("github:") else resource
+        return (resource + (f"@{commit}" if commit else "")).lower()
+    return resource
 
 
 def repository_of(resource: str) -> str | None:

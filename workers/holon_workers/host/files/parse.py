@@ -9,6 +9,7 @@ from holon.records import HolonError
 NUMBERS = re.compile(r"@@+ *-(\d{1,9})(?:,(\d{1,9}))? +\+\d+(?:,(\d{1,9}))?")
 SECTION = re.compile(r"\*\*\* (Add|Update|Delete) File: *(.*)")
 QUOTED = r'"(?:[^"\\]|\\.)*"'
+TITLE_CHARS = 10_000
 FENCE = ("```", "~~~")
 FORMS = (
     "Send a unified diff (`--- a/path`, `+++ b/path`, `@@`, lines that start with a space, - or +) "
@@ -104,8 +105,9 @@ def _sections(body: list[str]) -> list[Hunk]:
 
 def _hunk(headers: list[str], body: list[str]) -> Hunk:
     hunk = Hunk(at_end="*** End of File" in body)
+    body = list(body)
     while body and not body[-1].startswith((" ", "+", "-", "\\")):
-        body = body[:-1]
+        body.pop()
     for row in body:
         if row.startswith("\\ ") and hunk.lines:
             sign, line = hunk.lines.pop()
@@ -190,6 +192,8 @@ def _unfenced(body: list[str], last: bool) -> list[str]:
 
 def _git_header(rows: list[str], index: int) -> tuple[FilePatch, int]:
     title = rows[index].removeprefix("diff --git ").strip()
+    if len(title) > TITLE_CHARS:  # Telling its two names apart takes quadratic time.
+        raise HolonError("invalid", f"A `diff --git` line is over {TITLE_CHARS} characters long.")
     facts: dict[str, str] = {}
     fact = r"((?:old|new|new file|deleted file) mode|(?:rename|copy) (?:from|to)|\w* ?index) (.*)"
     index += 1

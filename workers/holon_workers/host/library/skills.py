@@ -111,9 +111,9 @@ def _field(front_matter: str, key: str) -> str:
         import yaml  # Late, since most hosts never need it.
 
         # What is not YAML after all, such as `"Ship it" means: release`, is text too.
-        with contextlib.suppress(yaml.YAMLError, RecursionError):
-            parsed = yaml.load(f"key: {value.expandtabs(2)}", yaml.BaseLoader)["key"]
-            if not isinstance(parsed, str):
-                raise ValueError(f"`{key}` is a list or a mapping, not text")
-            value = parsed
+        # PyYAML leaves an escape beyond Unicode, as in `"C:\U00200000"`, to Python's own errors.
+        with contextlib.suppress(yaml.YAMLError, RecursionError, OverflowError, ValueError):
+            value = yaml.load(f"key: {value.expandtabs(2)}", yaml.BaseLoader)["key"]
+        if not isinstance(value, str):
+            raise ValueError(f"`{key}` is a list or a mapping, not text")
     return shown(" ".join(value.split()))
