@@ -1,29 +1,36 @@
 """Arbitrary orders of input, replies and failures, with the guarantees checked after each."""
 
+import os
 import random
+from collections import Counter
 
 import pytest
 
 from holon import conversation, inputs, summaries
 from holon import events as ev
 from holon.budgets import Over
-from holon.effects import AddRoute
+from holon.effects import AddRoute, DropRoute, SendJob, SetAlarm
 from holon.envelopes import defuse, envelope
 from holon.exchange import Failure
 from holon.fold import fold
 from holon.jobs import Outcome, Output, RunCommand
-from holon.messages import RUNTIME, Origin
+from holon.messages import OPERATOR, RUNTIME, Origin
 from holon.policy import Policy, Rule
 from holon.rules import turns
 from holon.rules.deadlines import deadlines
-from holon.rules.decide import HostAway, Overflow, Summed
+from holon.rules.decide import Arrival, HostAway, Overflow, PlanEdited, Summed, decide
 from holon.state import Ceiling, State
 from holon.views import changed_records, work_view
 from holon.window import Window
 from holon.worktrees import Added
 from holon_bus.codec import pack, unpack
-from support.desk import Office, call
+from support.desk import Desk, Office, call
 
+BOOKKEEPING = ("seq", "commits", "seen", "last_brief")
+SEEDS = [
+    pytest.param(seed, marks=[pytest.mark.long] * (seed >= 12))
+    for seed in range(int(os.environ.get("HOLON_TEST_SEEDS", 40)))
+]
 ASKS_FOR_PUSH = Policy(rules=(Rule(match="push", action="ask", expires_after_seconds=20),))
 
 
@@ -65,7 +72,7 @@ def any_call(rng, item, task, timer):
     )
 
 
-def any_input(rng, item, task, ask):
+def any_input(rng, item, task, ask, timer):
     return rng.choice(
         [
             inputs.Say(text="hi", priority=rng.choice(["normal", "interject", "background"])),
@@ -80,6 +87,11 @@ def any_input(rng, item, task, ask):
             inputs.Control(action=rng.choice(["delete", "start", "start"])),
             inputs.SetPolicy(policy=ASKS_FOR_PUSH.but(network=rng.random() < 0.5)),
             inputs.DismissAsk(ask_id=ask),
+            inputs.CancelTimer(timer_id=timer),
+            inputs.FeedTask(task_id=task, text="y"),
+            inputs.ChangeWork(work_item_id=item, fields=inputs.WorkFields(blocked_by="x")),
+            inputs.CloseWork(work_item_id=item, state="completed"),
+            inputs.UseWorkspace(path=rng.choice([None, "/w"])),
             inputs.Decide(ask_id=ask, approve=rng.random() < 0.7),
             inputs.Decide(ask_id=ask, approve=True),
             inputs.SetTimer(
@@ -116,6 +128,7 @@ def instead_of_a_reply(desk, rng):
             Overflow(Ceiling(model="m", refused=rng.randrange(100)), "too long"),
             inputs.OverBudget(over=over, tell=over.owner),
             *([Summed(summary, None)] if summary else []),
+            *([PlanEdited("edited")] if item else []),
         ]
     )
 
@@ -141,13 +154,16 @@ def act(desk, rng):
         thought = desk.thought(
             *(any_call(rng, item, task, timer) for _ in range(rng.randrange(4))), text="x"
         )
-        if rng.random() < 0.3:
-            desk.send(any_input(rng, item, task, ask))
-        desk.step(results={next(iter(wanted)): thought})
+        racing = [desk.arrival(any_input(rng, item, task, ask, timer)) for _ in range(2)]
+        if rng.random() < 0.2:
+            desk.step(arrivals=racing[:1])
+        arrivals = racing[1:] if rng.random() < 0.2 else []
+        desk.step(arrivals=arrivals, results={next(iter(wanted)): thought})
     elif roll < 0.5 and wanted:
         desk.bring(instead_of_a_reply(desk, rng))
     elif roll < 0.55 and wanted:
-        desk.step(holder_died=True)
+        for _ in range(rng.choice([1, 1, 2, 5])):
+            desk.step(holder_died=True)
     elif roll < 0.65 and (jobs := desk.jobs):
         awaited = (job for job in jobs if any(c.job_id == job.id for c in calls))
         job = next(awaited, rng.choice(jobs[-5:]))
@@ -166,7 +182,109 @@ def act(desk, rng):
     elif roll < 0.85:
         desk.sleep(seconds=rng.choice([1, 10, 100_000]))
     else:
-        desk.send(any_input(rng, item, task, ask))
+        bodies = [any_input(rng, item, task, ask, timer) for _ in range(rng.choice([1, 1, 3]))]
+        desk.step(arrivals=[desk.arrival(body) for body in bodies])
+
+
+def intrude(desk, rng):
+    """What comes besides: repeats, outsiders' words and orders, and what cannot be read."""
+    state, roll = desk.state, rng.random()
+    named = (
+        rng.choice([*of, "none"]) for of in (state.items, state.tasks, state.asks, state.timers)
+    )
+    if roll < 0.5:
+        given = rng.choice(desk.inputs[-20:])
+        desk.send(given.body, given.origin, id=given.id)
+    elif roll < 0.8:
+        origin = rng.choice([Origin(kind="integration"), Origin(kind="event"), OPERATOR])
+        lane = "events" if origin == OPERATOR else rng.choice(["events", "events", "operator"])
+        desk.send(any_input(rng, *named), origin, lane=lane)
+    elif roll < 0.9:
+        desk.send(inputs.Notice(topic="source", text=rng.choice(["down", None])), RUNTIME)
+    elif roll < 0.95:
+        id = f"work_{rng.randrange(3)}"
+        order = inputs.Assign(
+            work_item_id=id, objective="o", resource="a", workspace=None, text="e"
+        )
+        if not any(event.item.id == id for event in desk.events(ev.WorkOpened)):
+            desk.send(order, Origin(kind="event"), events_seq=1)
+    else:
+        desk.step(arrivals=[Arrival("tasks", desk.arrival(inputs.Recheck()).seq, "Not msgpack.")])
+
+
+def stored(record):
+    return type(record).model_validate(unpack(pack(record.model_dump())))
+
+
+class Checked(Desk):
+    """A desk that holds each of its steps against the guarantees."""
+
+    def __init__(self, *args, **options):
+        self.inputs, self.states, self._had = [], [], set()
+        super().__init__(*args, **options)
+
+    def step(self, **happened):
+        before, kept = self.state, stored(self.state)
+        commit = super().step(**happened)
+        # Another worker, which has only a snapshot, decides the same.
+        again = decide(kept, self.now, commit.id, self.world, **happened)
+        assert again.commit(None) == commit and before == kept
+        # What the rules believed is what the events say.
+        bookkeeping = {name: getattr(self.state, name) for name in BOOKKEEPING}
+        assert again.state.model_copy(update=bookkeeping) == self.state
+        self.states.append(kept)
+        arrivals = happened.get("arrivals", ())
+        for arrival in arrivals:
+            assert self.state.covers(arrival.lane, arrival.seq)
+            if isinstance(arrival.content, inputs.Input):
+                check_admission(before, arrival, commit, arrival.content.id in self._had)
+                self.inputs.append(arrival.content)
+                self._had.add(arrival.content.id)
+        check_quiet(before, self.state, commit, self.world)
+        return commit
+
+
+def check_admission(before, arrival, commit, is_repeat):
+    """Once, with the authority of its way in, and for the thread that it belongs to."""
+    given, body = arrival.content, arrival.content.body
+    fates = [event for event in commit.events if input_of(event) == given.id]
+    honest = given.origin.lane == arrival.lane
+    if is_repeat:
+        assert not fates
+    elif isinstance(body, inputs.Say | inputs.Command):
+        fate, *_ = fates
+        assert len(fates) == len(set(map(type, fates)))
+        if not honest or (isinstance(body, inputs.Command) and given.origin.kind != "operator"):
+            assert fate.code == "forbidden"
+        elif isinstance(body, inputs.Say) and isinstance(fate, ev.MessageAdmitted):
+            assert (fate.message.origin, fate.message.text) == (given.origin, body.text)
+            assert fate.message.priority != "interject" or given.origin.kind == "operator"
+    elif isinstance(body, inputs.Signal):
+        thread = before.threads.get(body.thread) if before.exists else None
+        follows = thread and any(follow.id == body.follow_id for follow in thread.follows)
+        assert [fate.thread for fate in fates] == ([body.thread] if follows else [])
+    if given.origin.kind in ("integration", "event"):
+        assert not any(isinstance(event, ev.CallApproved) for event in commit.events)
+        asks = [event.ask for event in commit.events if isinstance(event, ev.AskChanged)]
+        assert not any(ask.status in ("answered", "approved", "denied") for ask in asks)
+
+
+def input_of(event):
+    return (
+        event.message.id
+        if isinstance(event, ev.MessageAdmitted)
+        else getattr(event, "input_id", None)
+    )
+
+
+def check_quiet(before, after, commit, world):
+    """A stopped agent calls no model, no call starts in a pause, and a deadline has its alarm."""
+    if not after.exists or after.agent.status == "stopped":
+        assert not turns.wanted(after)
+    if world.paused:
+        assert not any(isinstance(event, ev.CallStarted) for event in commit.events)
+    if after.alarm and after.alarm != before.alarm:
+        assert SetAlarm(at=after.alarm) in commit.effects
 
 
 def check_no_stall(state):
@@ -206,29 +324,44 @@ def check_kin(office):
 
 
 def check_journal(desk):
-    """What is stored gives the same state, and the same records, as each step had."""
+    """What is stored gives each step's state and records, from the start or from any snapshot."""
     replayed, records = State(agent_id=desk.state.agent_id), {}
     commits = list(desk.commits.values())
     seqs = [commit.prev for commit in commits[1:]] + [desk.state.seq]
-    for commit, seq in zip(commits, seqs, strict=True):
-        stored = ev.Commit.model_validate(unpack(pack(commit.model_dump())))
-        replayed = fold(replayed, stored, seq)
-        records |= changed_records(replayed, stored)
+    for commit, seq, snapshot in zip(map(stored, commits), seqs, desk.states, strict=True):
+        assert replayed == snapshot
+        replayed = fold(replayed, commit, seq)
+        assert fold(snapshot, commit, seq) == replayed
+        records |= changed_records(replayed, commit)
         for item in replayed.items.values():
             assert records[item.id] == work_view(replayed, item)
-        assert "inside Holon" not in stored.model_dump_json()
-    assert replayed == desk.state == State.model_validate(unpack(pack(desk.state.model_dump())))
-    approved = {event.approval.call.id for event in desk.events(ev.CallApproved)}
-    ran = [result.call_id for result in desk.results if result.call_id in approved]
-    assert len(ran) == len(set(ran))
+        assert all(records[id] == one for id, one in (replayed.asks | replayed.timers).items())
+        assert "inside Holon" not in commit.model_dump_json()
+    assert replayed == desk.state == stored(desk.state)
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_the_guarantees_hold_in_any_order(seed):
+def check_once(desk):
+    """No job is sent twice, no call has two results or none, and no route outlives its item."""
+    jobs = Counter(effect.job.id for effect in desk.effects(SendJob))
+    results = Counter(result.call_id for result in desk.results)
+    shown = Counter((e.thread, one.id) for e in desk.events(ev.Replied) for one in e.shown)
+    assert set((jobs | results | shown).values()) <= {1}
+    assert {c.id for event in desk.events(ev.Replied) for c in event.reply.calls} <= results.keys()
+    added, dropped = ({e.follow_id for e in desk.effects(kind)} for kind in (AddRoute, DropRoute))
+    assert added - dropped == {f.id for t in desk.state.threads.values() for f in t.follows}
+    # Nothing that needs approval ran without it.
+    pushes = [job for job in desk.jobs if "push" in job.action.model_dump().values()]
+    assert len(pushes) <= len(desk.events(ev.CallApproved))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_guarantees_hold_in_any_order(seed, monkeypatch):
+    monkeypatch.setattr("support.desk.Desk", Checked)
     rng, office = random.Random(seed), Office(policy=ASKS_FOR_PUSH)
     for _ in range(300):
         living = [desk for desk in office.values() if desk.state.exists]
-        act(rng.choice([office["main"], rng.choice(living)]), rng)
+        desk = rng.choice([office["main"], rng.choice(living)])
+        (intrude if rng.random() < 0.12 else act)(desk, rng)
         if rng.random() < 0.2:
             office.settle()
             check_kin(office)
@@ -240,6 +373,7 @@ def test_the_guarantees_hold_in_any_order(seed):
     for desk in office.values():
         desk.send(inputs.Control(action="stop"))
         check_journal(desk)
+        check_once(desk)
         for thread in desk.state.threads.values():
             past_of(desk, thread)
 
