@@ -1,19 +1,25 @@
 """Checks of what Holon stands on. They see the PATH, keys and disk of their own process."""
 
 import asyncio
+import contextlib
 import shutil
 import subprocess
 import time
 
 from holon.records import HolonError
+from holon.settings import StorageSettings
+from holon.storage import in_units
+from holon_bus import room
 from holon_bus.bus import Bus
+from holon_bus.client import Client
 from holon_bus.config_files import load_settings
 from holon_bus.github.api import Api, NoAnswer, RateLimited, http_client
 from holon_bus.github.token import Tokens, how_to_set
 from holon_bus.home import Home
 from holon_gateways.model_setup import Row, check_setup
 
-LOW_BYTES, FULL_BYTES = 2**30, 100 * 2**20
+LOW_FLOORS = 4
+"""It warns when the free space is less than so many times the floor."""
 
 Finding = tuple[str, str]
 """A status (ok, warn or fail) and its detail."""
@@ -35,7 +41,7 @@ async def check_all(home: Home, bus: Bus | None, *, call: bool) -> list[Row]:
         except (HolonError, OSError, subprocess.SubprocessError) as error:
             status, detail = "fail", str(error)
         rows.append({"name": name, "status": status, "detail": detail})
-    return rows + await setup
+    return rows + (await _storage(bus) if bus else []) + await setup
 
 
 async def _bus(bus: Bus) -> Finding:
@@ -48,10 +54,30 @@ async def _bus(bus: Bus) -> Finding:
 
 def _disk(home: Home) -> Finding:
     nearest = next(path for path in (home.path, *home.path.parents) if path.exists())
-    if (free := shutil.disk_usage(nearest).free) >= LOW_BYTES:
-        return "ok", f"{free / 2**30:.0f} GB free."
-    text = f"{home.path} has only {free // 2**20} MB free. Make room, or input will be refused."
-    return "fail" if free < FULL_BYTES else "warn", text
+    limits = StorageSettings()
+    with contextlib.suppress(HolonError):  # Another check reports a bad file.
+        limits = load_settings(home).storage
+    free, least = shutil.disk_usage(nearest).free, room.floor(nearest, limits)
+    text = f"{in_units(free)} free. New input is refused below {in_units(least)}."
+    if free >= LOW_FLOORS * least:
+        return "ok", text
+    return "fail" if free < least else "warn", f"{home.path} has only {text} Make room."
+
+
+async def _storage(bus: Bus) -> list[Row]:
+    """These rows also have the figures, as `uses` and `free_bytes`."""
+    try:
+        disks = await Client(bus).health.disks()
+    except HolonError as error:
+        return [{"name": "storage", "status": "warn", "detail": str(error)}]
+    rows: list[Row] = []
+    for disk in disks:
+        uses = "; ".join(use.in_words for use in disk.uses if use.bytes or use.limit)
+        free = "" if disk.free_bytes is None else f"{in_units(disk.free_bytes)} free."
+        detail = " ".join(filter(None, (disk.warning, uses and f"{uses}.", free)))
+        row = {"name": f"storage: {disk.name}", "status": "warn" if disk.warning else "ok"}
+        rows.append(row | {"detail": detail} | disk.model_dump(include={"uses", "free_bytes"}))
+    return rows
 
 
 def _git() -> Finding:

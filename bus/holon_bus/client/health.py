@@ -7,7 +7,9 @@ import time
 from holon.agents import DEFAULT_HOST
 from holon.browsing import HostFacts
 from holon.records import HolonError, Record
+from holon.storage import Disk
 from holon_bus import layout
+from holon_bus.client import storage
 from holon_bus.client.files import Files
 from holon_bus.client.sender import Sender
 
@@ -58,8 +60,7 @@ class Health:
         took, version = time.perf_counter() - began, self._connection.nats.connected_server_version
         agents = (await self._bus.agents.all()).values()
         homes = [agent.identity.host for agent in agents if agent.status != "deleted"]
-        queues = (await self._connection.api(f"CONSUMER.NAMES.{layout.JOBS}"))["consumers"]
-        names = {DEFAULT_HOST, *homes, *(queue.removeprefix("host-") for queue in queues)}
+        names = {DEFAULT_HOST, *homes, *await self._joined()}
         hosts = (self._host(name, homes.count(name)) for name in sorted(names))
         return Report(
             bus_version=f"{version.major}.{version.minor}.{version.patch}",
@@ -68,6 +69,15 @@ class Health:
             roles=tuple([await self._role(name, queue) for name, queue in _ROLES.items()]),
             hosts=tuple(await asyncio.gather(*hosts)),
         )
+
+    async def disks(self) -> list[Disk]:
+        """What uses the bus's disk, and then each host's."""
+        hosts = (storage.of_host(self._bus, name) for name in sorted(await self._joined()))
+        return list(await asyncio.gather(storage.of_bus(self._bus), *hosts))
+
+    async def _joined(self) -> set[str]:
+        queues = (await self._connection.api(f"CONSUMER.NAMES.{layout.JOBS}"))["consumers"]
+        return {queue.removeprefix("host-") for queue in queues or ()}
 
     async def _role(self, name: str, queue: layout.Queue) -> RoleHealth:
         with contextlib.suppress(HolonError):  # No such worker has ever run.

@@ -43,6 +43,7 @@ class Tasks:
     ) -> Task:
         check_text(command.cmd)
         agent_id = await self._sender.agent_id(agent_id)
+        await self._sender.bus.room.require()
         if work_item_id:
             work_item_id = (await Work(self._sender).get_open(work_item_id, agent_id)).id
         start = inputs.StartTask(summary=summary, command=command, work_item_id=work_item_id)

@@ -61,6 +61,7 @@ class Work:
     ) -> WorkView:
         """With `clone`, a GitHub `owner/name`, it works in the clone that Holon keeps of that."""
         agent_id = await self._sender.agent_id(agent_id)
+        await self._sender.bus.room.require()
         workspace = await self._sender.directory(agent_id, workspace) if workspace else None
         return await self._command(
             agent_id, inputs.OpenWork(fields=fields, workspace=workspace, clone=clone)

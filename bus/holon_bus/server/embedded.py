@@ -5,7 +5,6 @@ import fcntl
 import json
 import os
 import re
-import shutil
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -59,7 +58,7 @@ def prepare_server(home: Home, binary: Path) -> EmbeddedServer:
             "sync_interval": "always",
             "store_dir": str(folder),
             # The default is a share of what is free at the start, and outlasts a full disk.
-            "max_file_store": shutil.disk_usage(folder).total,
+            "max_file_store": 2**50,
         },
         "system_account": "SYSTEM",
     }

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from holon.records import HolonError, Record, explain
 from holon.text import clip, headline
+from holon_bus import room
 from holon_gateways.sources.delivery import BadSignatureError
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,9 @@ def refusal(
 async def handle(request: Request, error: BaseException) -> Response:
     public = DELIVERY_PATHS.match(path := request.scope["path"])
     route = headline(f"{request.method} {public[0] if public else path}")
-    match error:
+    match error := _with_disk(request, error):
+        case room.DiskFull():
+            return refusal(error.code, error.error, error.hint, {"Retry-After": "30"})
         case HolonError():
             retry = {"Retry-After": "1"} if error.code == "busy" else None
             return refusal(error.code, error.error, error.hint, retry)
@@ -78,6 +81,17 @@ async def handle(request: Request, error: BaseException) -> Response:
             return refusal("unavailable", "Holon is stopping.", "Try again once it has started.")
     log.error("%s failed", route, exc_info=error)
     return refusal("internal", "Holon has a fault of its own.", "See `holon daemon logs`.")
+
+
+def _with_disk(request: Request, error: BaseException) -> BaseException:
+    """A bus that has run out of disk only falls silent, or refuses in its own words."""
+    if room.is_no_space(error):
+        return room.DiskFull("The disk is full.")
+    if isinstance(error, HolonError) and not isinstance(error, room.DiskFull):
+        shortage = request.app.state.gateway.bus.room.shortage()
+        if shortage and error.code in ("unavailable", "busy"):
+            return room.DiskFull(f"{error.error} {shortage}")
+    return error
 
 
 class Errors:

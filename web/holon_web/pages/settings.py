@@ -81,7 +81,8 @@ async def health(visit: Visitor) -> Response:
         config_files.load_settings(visit.shared.home)
     except HolonError as error:
         problem = error.error
-    return await visit.show("health", health=await visit.holon.health.report(), problem=problem)
+    report, disks = await asyncio.gather(visit.holon.health.report(), visit.holon.health.disks())
+    return await visit.show("health", health=report, disks=disks, problem=problem)
 
 
 def model_names(visit: Visit) -> list[str]:

@@ -10,6 +10,7 @@ from holon import events as ev
 from holon.briefing import describe_item, describe_wait
 from holon.jobs import RESULT_CHARS, Outcome
 from holon.lookups import RecallAgents, RecallEvent, RecallTasks, RecallWork
+from holon.outside import OutsideEvent
 from holon.records import HolonError
 from holon.rules.tasks import standing
 from holon.settings import Settings
@@ -18,7 +19,7 @@ from holon.subscriptions import values_at
 from holon.text import headline
 from holon.views import AgentView, WorkView, work_view
 from holon.work import Task
-from holon_bus import model_catalog, providers
+from holon_bus import kept, model_catalog, providers
 from holon_bus.bus import Bus
 from holon_bus.home import Home
 
@@ -83,7 +84,12 @@ async def agents(bus: Bus, state: State, query: RecallAgents) -> Outcome:
 async def event(bus: Bus, state: State, query: RecallEvent) -> Outcome:
     fates = await bus.routes.fates(query.seq)
     is_own = any(fate.delivered and fate.agent_id == state.agent_id for fate in fates)
-    if not is_own or (found := await bus.routes.event(query.seq)) is None:
+    found = await bus.routes.event(query.seq) if is_own else None
+    if found is None and (
+        copy := await bus.connection.last(kept.STREAM, kept.event(state.agent_id, "*", query.seq))
+    ):
+        found = await bus.codec.decode(OutsideEvent, copy.data)
+    if found is None:
         return Outcome(ok=False, text=f"You were sent no event {query.seq}, or it is too old.")
     text = found.data
     if query.path:

@@ -6,6 +6,7 @@ Every command waits for it to start, and `json`, `signal` and `contextlib` would
 """
 
 import _signal as signal  # type: ignore[import-not-found]
+import errno
 import fcntl
 import marshal
 import os
@@ -84,12 +85,18 @@ class Tree:
 
 def record(path: str, data: bytes, durable: bool = True) -> None:
     """Make a file appear whole."""
-    with open(draft := f"{path}.{os.urandom(4).hex()}.draft", "wb") as file:
-        file.write(data)
-        file.flush()
-        if durable:
-            os.fsync(file.fileno())
-    os.replace(draft, path)
+    draft = f"{path}.{os.urandom(4).hex()}.draft"
+    try:
+        with open(draft, "wb") as file:
+            file.write(data)
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+        os.replace(draft, path)
+    except OSError:
+        with suppress(OSError):
+            os.unlink(draft)
+        raise
     if durable:
         sync_folder(os.path.dirname(path) or ".")
 
@@ -294,7 +301,15 @@ class Supervisor:
     def end(self, status: str, code: int | None, *details: str) -> None:
         said, number = quoted(" ".join(filter(None, details))), "null" if code is None else code
         ending = f'{{"status": "{status}", "exit_status": {number}, "detail": {said}}}'
-        record("ending", f'{{"at": {time.time()}, "ending": {ending}}}'.encode())
+        data = f'{{"at": {time.time()}, "ending": {ending}}}'.encode()
+        while True:
+            try:
+                record("ending", data)
+                break
+            except OSError as error:  # Only this process knows the outcome, so it waits for room.
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                time.sleep(1)
         os.write(self.ended, b".")
 
 

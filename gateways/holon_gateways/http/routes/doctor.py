@@ -17,5 +17,8 @@ class Checkup(Strict):
 
 @router.post("/api/control/doctor")
 async def doctor(gateway: This, body: Checkup) -> list[Row]:
-    """Each is `{name, status: ok|warn|fail, detail}`. `call` really asks the model and GitHub."""
+    """Each is `{name, status: ok|warn|fail, detail}`. `call` really asks the model and GitHub.
+
+    The `storage:` rows add `free_bytes` and `uses: [{name, bytes, count, limit}]`.
+    """
     return await checkup.check_all(gateway.home, gateway.bus, call=body.call)

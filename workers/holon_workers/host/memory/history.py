@@ -6,7 +6,7 @@ Commits are taken as plain fields, so an event of a type that is not named here 
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 from holon import events as ev
@@ -14,7 +14,7 @@ from holon.exchange import Call
 from holon.memory import Kind, Memo, message_ref, result_ref
 from holon.text import headline
 from holon.work import item_id
-from holon_bus import layout
+from holon_bus import kept, layout
 from holon_bus.bus import Bus
 from holon_bus.codec import Undecodable, validate
 from holon_bus.connection import Stored
@@ -56,19 +56,49 @@ async def recall(bus: Bus, agent_id: str, ref: str) -> Recorded | None:
         return None
     scheme, address = parts[1], int(parts[2])
     seq, commit = await _next(bus, agent_id, address)
-    memos = _recorded(commit) if commit.get("prev") == address else []
+    if commit.get("prev") != address:
+        copy = await kept.find_commit(bus.connection, agent_id, address)
+        seq, commit = 0, await fields(bus, copy) if copy else {}
+    memos = _recorded(commit)
     found = next((m for m in memos if ref in (m.source_ref, m.cited_as)), None)
     if found is None or scheme != "result":
         return found
     # Call ids repeat from reply to reply, so the result is the first one after the call.
     memos = memos[memos.index(found) :]
-    while seq:
-        for memo in memos:
-            if memo.kind == "result" and memo.call_id == found.call_id:
-                return memo
-        seq, commit = await _next(bus, agent_id, seq)
-        memos = _recorded(commit)
-    return None
+    later = _later(bus, agent_id, address, seq)
+    async with contextlib.aclosing(later):
+        while True:
+            for memo in memos:
+                if memo.kind == "result" and memo.call_id == found.call_id:
+                    return memo
+            if (following := await anext(later, None)) is None:
+                return None
+            memos = _recorded(following)
+
+
+async def first_address(bus: Bus, agent_id: str) -> int:
+    """Commits with a lower one have been dropped."""
+    return int((await _next(bus, agent_id, 0))[1].get("prev", 0))
+
+
+async def kept_reports(bus: Bus, agent_id: str) -> list[Memo]:
+    copies = await bus.connection.scan(kept.STREAM, kept.commit(agent_id, "report", "*"))
+    memos = findable([await fields(bus, copy) for copy in copies])
+    return [memo for memo in memos if memo.kind == "report"]
+
+
+async def _later(bus: Bus, agent_id: str, address: int, seq: int) -> AsyncGenerator[Fields]:
+    """The commits after the one at `address`. With no `seq` that is a copy, and so may they be."""
+    if not seq:
+        copies = await kept.subjects(
+            bus.connection, kept.STREAM, kept.commit(agent_id, "open", "*")
+        )
+        for number in sorted(n for n in map(kept.number, copies) if n > address):
+            if copy := await kept.find_commit(bus.connection, agent_id, number):
+                yield await fields(bus, copy)
+    while (found := await _next(bus, agent_id, seq))[0]:
+        seq = found[0]
+        yield found[1]
 
 
 async def _next(bus: Bus, agent_id: str, after: int) -> tuple[int, Fields]:

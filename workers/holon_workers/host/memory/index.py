@@ -35,6 +35,11 @@ SELECT id, -bm25(tokens, 2, 1, 1) * weight * (1 + 0.25 / (1 + max(0, ? - at) / 2
 FROM tokens JOIN passages ON id = tokens.rowid WHERE tokens MATCH ?
 ORDER BY score DESC, id DESC LIMIT 2000
 """
+_DROP = """
+DELETE FROM passages WHERE json_extract(memo, '$.kind') != 'report'
+AND json_extract(memo, '$.source_ref') LIKE 'journal:%'
+AND CAST(substr(json_extract(memo, '$.source_ref'), 9) AS INTEGER) < ?
+"""
 
 
 class Stale(Exception):
@@ -69,6 +74,11 @@ class Index:
             for memo in memos:
                 same = "\0".join((memo.kind, memo.origin, memo.work_item_id or "", memo.text))
                 _replace(db, hashlib.sha256(same.encode()).hexdigest()[:24], memo)
+
+    def drop_before(self, address: int) -> None:
+        """Forget what was in dropped commits, but for reports. The file reuses the space."""
+        with self._open() as db:
+            db.execute(_DROP, (address,))
 
     def files(self) -> dict[str, str]:
         """The version of each file that it holds."""

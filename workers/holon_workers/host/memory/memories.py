@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 15
 """How long an answer waits for the index. A read has 30 s in all."""
 COMMITS_AT_ONCE = 500
+_MISSING = "Use a reference exactly as it was given. Old trace may have been dropped."
 
 T = TypeVar("T")
 
@@ -32,6 +33,8 @@ class Memories:
     def __init__(self, bus: Bus, home: Home, patience: float = PATIENCE_SECONDS) -> None:
         self._bus, self._home, self._patience = bus, home, patience
         self._writing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._cuts: defaultdict[str, int] = defaultdict(int)
+        """The address below which each index is known to hold nothing but reports."""
         self._updates: set[asyncio.Task[None]] = set()
 
     async def search(self, place: Place, query: SearchMemory) -> Found:
@@ -53,7 +56,7 @@ class Memories:
             memo, result_ref = recorded, recorded.cited_as if recorded.kind == "call" else None
         else:
             problem = f"{ref[:200]!r} names nothing in the memory of {place.agent_id}."
-            raise HolonError("not_found", problem, "Use a reference exactly as it was given.")
+            raise HolonError("not_found", problem, _MISSING)
         start, total = query.offset, len(memo.text)
         if start > total:
             raise HolonError("invalid", f"The offset is past its end, at {total} characters.")
@@ -64,10 +67,13 @@ class Memories:
         return Page(**dict(memo), total_chars=total, next_offset=next_offset, result_ref=result_ref)
 
     async def sweep(self) -> None:
-        """Remove the indexes of agents that are gone."""
+        """Remove the indexes of agents that are gone, and from the others what was dropped."""
         for path in list(self._home.path.glob("memory/*.sqlite")):
-            with contextlib.suppress(HolonError, OSError):
-                await self._index(path.stem)
+            with contextlib.suppress(HolonError, OSError, Stale):
+                index = await self._index(path.stem)
+                if not (writing := self._writing[path.stem]).locked():
+                    async with writing:
+                        await self._follow_cut(path.stem, index)
 
     async def close(self) -> None:
         for update in self._updates:
@@ -111,6 +117,11 @@ class Memories:
         if not update.cancelled() and (error := update.exception()):
             log.warning("A memory index stopped catching up: %r", error)
 
+    async def _follow_cut(self, agent_id: str, index: Index) -> None:
+        if (first := await history.first_address(self._bus, agent_id)) > self._cuts[agent_id]:
+            await asyncio.to_thread(index.drop_before, first)
+        self._cuts[agent_id] = first
+
     async def _catch_up(self, place: Place, index: Index) -> None:
         connection, subject = self._bus.connection, layout.journal(place.agent_id)
         async with self._writing[place.agent_id]:
@@ -118,6 +129,10 @@ class Memories:
             end = head.seq if head else 0
             seq = await asyncio.to_thread(index.position, end)
             await asyncio.to_thread(lambda: index.set_files(notes.changes(place, index.files())))
+            await self._follow_cut(place.agent_id, index)
+            if seq < self._cuts[place.agent_id]:
+                reports = await history.kept_reports(self._bus, place.agent_id)
+                await asyncio.to_thread(index.extend, seq, seq, reports)
             while seq < end and (backlog := await connection.scan(layout.JOURNAL, subject, seq)):
                 while batch := backlog[:COMMITS_AT_ONCE]:
                     del backlog[:COMMITS_AT_ONCE]
