@@ -18,10 +18,12 @@ TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\n    b()\
 def test_every_kind_of_output_is_one_record():
     ours = {"time": "t", "level": "error", "role": "bus?", "logger": "a.b", "message": "x\ny"}
     lines = [json.dumps(ours), "[71] 2026/10/23 07:00:00.123456 [WRN] Slow consumer", TRACEBACK]
+    lines.insert(1, "[71] 2026/10/23 07:00:00.123456 [INF] ")
     lines += ['{"message": 1}', "", "[" * 100_000, "panic: no\n\ngoroutine 1:\nmain.main()"]
     found = list(records("bus", io.BytesIO("\n".join(lines).encode())))
     assert [(r["level"], r["logger"], r["message"][:14]) for r in found] == [
         ("error", "a.b", "x\ny"),
+        ("info", "nats-server", ""),
         ("warning", "nats-server", "Slow consumer"),
         ("error", "output", "KeyError: 1"),
         ("info", "output", '{"message": 1}'),
@@ -29,7 +31,7 @@ def test_every_kind_of_output_is_one_record():
         ("error", "output", "panic: no"),
     ]
     assert {record["role"] for record in found} == {"bus"}
-    assert found[2]["traceback"] == TRACEBACK
+    assert found[3]["traceback"] == TRACEBACK
     assert found[-1]["traceback"].endswith("main.main()")
 
 

@@ -9,7 +9,7 @@ from holon_gateways.daemon.log import parse
 
 LONGEST_LINE = 2**20
 LONGEST_DUMP = 500
-_NATS = re.compile(r"\[\d+\] [\d/]+ [\d:.]+ \[(INF|WRN|ERR|FTL)\] (.*)")
+_NATS = re.compile(r"\[\d+\] [\d/]+ [\d:.]+ \[(INF|WRN|ERR|FTL)\] ?(.*)")
 _LEVELS = {"INF": "info", "WRN": "warning", "ERR": "error", "FTL": "critical"}
 _TRACEBACK = "Traceback (most recent call last):"
 _DYING = ("panic: ", "fatal error: ", "Fatal Python error: ")
