@@ -1,0 +1,281 @@
+"""What retention drops from the bus, and what it never does."""
+
+import asyncio
+import itertools
+from datetime import timedelta
+
+import pytest
+
+from holon import inputs
+from holon.lookups import RecallEvent
+from holon.outside import Link
+from holon.records import HolonError
+from holon_bus import blobs, kept, layout
+from holon_bus.bus import now
+from holon_bus.client import Client
+from holon_bus.codec import Codec, Undecodable
+from holon_bus.connection import Unreachable
+from holon_workers import router
+from holon_workers.agent import recall
+from holon_workers.agent.archive import Archive
+from holon_workers.retention import Retention
+from support.desk import call
+from support.waiting import eventually
+
+SLEEP = call("WaitFor", wake="external", resource="deploy:a", reason="news")
+
+
+async def finish(clerk, objective, *first):
+    item = await clerk.open_item(objective, *first)
+    for task in list(clerk.state.tasks):
+        await clerk.command_ends(task)
+    await clerk.reply(call("CompleteWorkItem", report=f"Did {objective}"))
+    return item
+
+
+async def conversation(bus, clerk):
+    """Every commit that the agent's requests read, as a worker with no cache gets them."""
+    state, archive = (await bus.journal.load(clerk.state.agent_id)).state, Archive(bus)
+    assert state == clerk.state
+    threads = state.threads.values()
+    rounds = await archive.commits(state.agent_id, [a for t in threads for a in t.history])
+    shown = [s for c in rounds.values() for e in c.events if e.type == "replied" for s in e.shown]
+    unread = [u for thread in threads for u in thread.unread]
+    return rounds | await archive.commits(state.agent_id, [m.address for m in shown + unread])
+
+
+async def test_old_trace_goes_but_an_old_open_item_keeps_its_conversation(store):
+    bus, main = store.bus, await store.agent()
+    holon = Client(bus)
+    await main.say("Remember the number 7")
+    await main.reply(text="I will.")
+    item = await main.open_item("Watch the deploy", SLEEP)
+    done = [await finish(main, f"chore {n}") for n in range(4)]
+    await main.say("Unread so far")
+    before = await conversation(bus, main)
+
+    await store.sweep(days=89)
+    assert (await store.state(layout.JOURNAL))["messages"] == len(main.commits)
+    await store.sweep(days=92)
+    assert (await store.state(layout.JOURNAL))["messages"] == 1
+    assert await conversation(bus, main) == before and len(before) >= 4
+    assert (await holon.work.get(done[0])).report.text == "Did chore 0"
+    assert (await holon.work.why(item)).item.wait.resource == "deploy:a"
+    assert "was dropped" in (await holon.history.transcript("main"))[0].text
+    for order in ("asc", "desc"):
+        page = await holon.history.events("main", order=order)
+        assert [e.type for e in page.events].count("trace_dropped") == 1 and not page.has_older
+    for agent in ("main", None):
+        resumed = holon.history.follow(agent, 200_001)
+        assert (await anext(resumed)).type == "trace_dropped"
+        await resumed.aclose()
+
+    await main.reply(text="Read.")
+    await main.send(inputs.CloseWork(work_item_id=item, state="cancelled"))
+    await store.sweep(days=92)
+    copies = await kept.subjects(bus.connection, kept.STREAM, kept.commit("main", "open", "*"))
+    assert {kept.number(copy) for copy in copies} == set(await conversation(bus, main))
+
+
+async def test_the_size_cap_drops_the_oldest_trace_and_no_more(store):
+    main = await store.agent()
+    for n in range(8):
+        await finish(main, f"{n} " + "x" * 5000)
+    whole = await store.state(layout.JOURNAL)
+    await store.limit(trace_max_mb=whole["bytes"] / 2e6)
+    await store.sweep(minutes=2)
+    assert 0.3 < (await store.state(layout.JOURNAL))["bytes"] / whole["bytes"] <= 0.5
+    assert "Did 7" in (await Client(store.bus).history.briefs("main"))[0].text
+
+
+async def test_a_pass_that_dies_at_any_write_loses_nothing(store, monkeypatch, caplog):
+    bus, main = store.bus, await store.agent()
+    await main.open_item("Watch the deploy", SLEEP)
+    await store.limit(trace_days=1)
+    request = bus.connection.request
+    for fatal in itertools.count():
+        await main.say(f"Question {fatal}")
+        await main.reply(text="Answer")
+        before, writes = await conversation(bus, main), itertools.count()
+
+        async def dying(subject, *args, fatal=fatal, writes=writes, **options):
+            answer = await request(subject, *args, **options)
+            if subject.startswith(("$KV", "$JS.API.STREAM.PURGE")) and next(writes) == fatal:
+                raise Unreachable
+            return answer
+
+        with monkeypatch.context() as patch:
+            patch.setattr(bus.connection, "request", dying)
+            await Retention(bus).sweep(now() + timedelta(days=6))
+        assert await conversation(bus, main) == before
+        await store.sweep(days=6)
+        assert (await store.state(layout.JOURNAL))["messages"] == 1
+        assert await conversation(bus, main) == before
+        if next(writes) <= fatal:
+            break
+    assert fatal >= 5
+    caplog.get_records("call").clear()
+
+
+async def test_nothing_goes_while_a_backup_holds_the_bus_and_an_idle_pass_is_cheap(store):
+    for n in range(10):
+        await (await store.agent(f"a{n}")).open_item("Sleep", SLEEP)
+    await store.bus.change_world(held_until=now() + timedelta(minutes=5))
+    whole, sweep = await store.state(layout.JOURNAL), asyncio.create_task(store.sweep(days=92))
+    assert not (await asyncio.wait([sweep], timeout=0.3))[0]
+    assert await store.state(layout.JOURNAL) == whole
+    await store.bus.change_world(held_until=None)
+    await sweep
+    assert (await store.state(layout.JOURNAL))["messages"] == 10
+    await store.sweep(days=92)
+    sent = store.bus.connection.nats.stats["out_msgs"]
+    await store.sweep(days=92)
+    assert store.bus.connection.nats.stats["out_msgs"] - sent < 10
+
+
+async def test_ended_records_go_unless_they_are_evidence_and_then_their_markers(store):
+    bus, main = store.bus, await store.agent()
+    item = await finish(main, "a build", call("ExecCommand", cmd="make"))
+    await main.say("Look around")
+    await main.reply(call("ExecCommand", cmd="ls"), call("CreateTimer", summary="x", after_ms=9000))
+    await main.command_ends(*main.state.tasks)
+    await main.reply(call("CancelTimer", timer_id=next(iter(main.state.timers))))
+    await main.reply(call("CreateTimer", summary="stays", after_ms=10**9))
+    await main.reply(text="Done.")
+    await main.open_item("Watch", SLEEP)
+    for resource in ("deploy:a", "deploy:unfollowed"):
+        await bus.routes.link(Link(alias=f"{resource}-commit", resource=resource), 1)
+    assert len(await bus.tasks.all()) == len(await bus.timers.all()) == 2
+
+    await store.sweep(days=92)
+    evidence = (await bus.work_items.get(f"main.{item}")).report.task_ids
+    assert [(t.id, t.cmd) for t in await bus.tasks.under("main")] == [(*evidence, "make")]
+    assert [timer.summary for timer in await bus.timers.under("main")] == ["stays"]
+    assert (await bus.routes.followers("deploy:a-commit")).links
+    assert not (await bus.routes.followers("deploy:unfollowed-commit")).links
+    assert (await store.state("KV_tasks"))["messages"] == 1
+
+
+async def routed(bus):
+    routing = asyncio.create_task(router.route_events(bus))
+
+    async def drained():
+        return await Client(bus).events._routed() == await bus.events_end()
+
+    await eventually(drained)
+    routing.cancel()
+    await asyncio.wait([routing])
+
+
+async def test_events_go_only_once_routed_and_past_what_open_work_may_claim(store):
+    bus, main = store.bus, await store.agent()
+    holon = Client(bus)
+    await store.limit(event_max_count=10)
+
+    async def publish(count):
+        await asyncio.gather(*(holon.events.publish(f"noise:{n}") for n in range(count)))
+
+    await main.open_item("Sleeps for months", SLEEP)
+    sent = await holon.events.publish("deploy:a", data="the payload")
+    await publish(29)
+    busy = await main.open_item("Has yet to say what it waits for")
+    await publish(30)
+    await store.sweep()
+    assert (await store.state(layout.EVENTS))["messages"] == 60, "not routed"
+    await routed(bus)
+    await store.sweep()
+    assert (await store.state(layout.EVENTS))["messages"] == 60, "its input is not admitted"
+    await bus.connection.api(f"STREAM.PURGE.{layout.INBOX}")
+    await store.sweep()
+    assert (await store.state(layout.EVENTS))["first_seq"] == 31
+    assert busy in (await holon.health.disks())[0].warning
+
+    await main.reply(call("WaitFor", wake="external", resource="deploy:b", reason="news"))
+    await store.sweep()
+    assert (await store.state(layout.EVENTS))["messages"] == len(await holon.events.list()) == 9
+    assert (await store.state(layout.INDEX))["messages"] < 40
+    assert not (await holon.health.disks())[0].warning
+    assert (
+        "the payload"
+        in (await recall.event(bus, main.state, RecallEvent(seq=sent.seq, path="", offset=0))).text
+    )
+    with pytest.raises(HolonError, match="was dropped"):
+        await holon.events.get(5)
+    await store.sweep(days=31)
+    assert (await store.state(layout.EVENTS))["messages"] == 0
+    assert (await store.state(layout.INDEX))["messages"] == 0
+
+
+async def exists(bus, name):
+    try:
+        return bool(await bus.codec.get_blob(name))
+    except Undecodable:
+        return False
+
+
+async def test_a_blob_stays_while_anything_refers_to_it(store):
+    bus, main = store.bus, await store.agent()
+
+    async def attached(text):
+        blob = await bus.codec.put_blob(text.encode())
+        return [{"name": "a", "media_type": "text/plain", "size": 1, "blob": blob}], blob
+
+    (in_spill, first), (in_inbox, second) = await attached("one"), await attached("two")
+    await main.say("x" * 300_000, attachments=in_spill)
+    await bus.connection.api(f"STREAM.PURGE.{layout.JOBS}")
+    await bus.send("main", main.arrival(inputs.Say(text="hi", attachments=in_inbox)).content)
+    unused = await bus.codec.put_blob(b"unused")
+    await bus.connection.append(blobs.CHUNKS + "halfwritten", b"x")
+    await store.sweep(days=92)
+    assert await exists(bus, unused), "its writer may be about to refer to it"
+    await main.reply(text="Seen.")
+    for _ in range(3):
+        await store.sweep(days=92)
+    assert [await exists(bus, name) for name in (first, second, unused)] == [True, True, False]
+    assert not await bus.connection.last(blobs.STREAM, blobs.CHUNKS + "halfwritten")
+    assert await conversation(bus, main)
+
+
+async def test_a_blob_that_is_put_again_while_it_is_collected_survives(store, monkeypatch):
+    """The writer comes before each of the collector's requests in turn."""
+    bus = store.bus
+    request = bus.connection.request
+    for moment in range(4):
+        data = b"prompt %d" % moment
+        name = await Codec(bus.connection).put_blob(data)
+        entry = await bus.connection.last(blobs.STREAM, blobs.ENTRIES + ">")
+        requests = itertools.count()
+
+        async def raced(*args, moment=moment, data=data, requests=requests, **options):
+            if next(requests) == moment:
+                await Codec(bus.connection).put_blob(data)
+            return await request(*args, **options)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(bus.connection, "request", raced)
+            await blobs.collect(bus.connection, entry)
+        assert await exists(bus, name) == (moment < 3), "the last has no writer"
+
+
+async def test_a_worker_that_has_a_collected_blob_cached_stores_it_again(store):
+    archive = Archive(store.bus)
+    name = await archive.put(b"system prompt")
+    await store.sweep()
+    await store.sweep()
+    assert not await exists(store.bus, name)
+    store.bus.codec._renewed.clear()  # As it is long before the grace has passed.
+    await archive.renew(name)
+    assert await exists(store.bus, name)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("store", ["cluster"], indirect=True)
+@pytest.mark.parametrize(
+    "story",
+    [
+        test_old_trace_goes_but_an_old_open_item_keeps_its_conversation,
+        test_a_blob_stays_while_anything_refers_to_it,
+    ],
+)
+async def test_the_same_holds_on_a_cluster(store, story):
+    await story(store)

@@ -1,0 +1,80 @@
+"""What a host drops of its own files."""
+
+import time
+
+from holon.jobs import Outcome, ReadOutput, WriteFile
+from holon_bus.layout import DAY
+from holon_workers.host import storage
+from holon_workers.host.library.folders import discard
+from holon_workers.host.once import locked
+from support.desk import call
+from support.host import Host, stop_commands
+
+
+async def sweep(store, days=0):
+    await storage.sweep(store.bus, store.home, time.time() + days * DAY)
+
+
+async def test_output_goes_long_before_the_markers_and_evidence_never(store, tmp_path):
+    host, main = Host(store.home, tmp_path), await store.agent()
+    await main.open_item("Build", call("ExecCommand", cmd="make"))
+    (evidence,) = main.state.tasks
+    await main.command_ends(evidence)
+    await main.reply(call("CompleteWorkItem", report="Built."))
+    await host.run("echo proof", id=evidence)
+    once = "echo ran >> count; echo chatter"
+    await host.run(once, id="task_old")
+    await host.do(WriteFile(path="a", content="1"), id="job_1")
+    await host.run("echo served; sleep 600 &", id="task_server")
+
+    async def text(task_id):
+        return (await host.read(ReadOutput(task_id=task_id, offset=0))).output.text
+
+    try:
+        await sweep(store, days=29)
+        assert await text("task_old") == "chatter\n"
+        await sweep(store, days=31)
+        assert "was dropped" in await text("task_old")
+        assert (await host.run(once, id="task_old")).ending.exit_status == 0
+        assert (tmp_path / "count").read_text() == "ran\n"
+        assert (store.home.path / "jobs/main/job_1").exists()
+        await sweep(store, days=366)
+        assert {path.name for path in store.home.path.glob("spool/*")} == {evidence, "task_server"}
+        assert not list(store.home.path.glob("jobs/*/*"))
+        assert (await text(evidence), await text("task_server")) == ("proof\n", "served\n")
+    finally:
+        await stop_commands(store.home)
+
+
+async def test_the_cap_drops_the_oldest_output(store, tmp_path):
+    host = Host(store.home, tmp_path)
+    for n in range(3):
+        await host.run("head -c 100000 /dev/zero", id=f"task_{n}")
+    await store.limit(output_max_mb=0.25)
+    await sweep(store)
+    assert [path.parent.name for path in store.home.path.glob("spool/*/dropped")] == ["task_0"]
+
+
+async def test_trash_scratch_and_mirrors_go_but_not_a_reports_files_or_a_mirror_in_use(store):
+    home, author = store.home, await store.agent("run-1")
+    await author.open_item("Write", call("WriteFile", path="notes/a.md", content="x"))
+    written = home.agent_home("run-1") / "a.md"
+    written.write_text("x")
+    await author.job_done(author.jobs[-1].id, Outcome(changed=(str(written),)))
+    await author.reply(call("CompleteWorkItem", report="Written."))
+    needed = discard(home, written.parent)
+    discard(home, home.agent_home("other"))
+    home.folder("tmp", "left-over")
+    for name in ("idle", "busy"):
+        (home.folder("cache", "github", name) / "HEAD").touch()
+        (home.path / "cache/github" / f"{name}.lock").touch()
+
+    def left():
+        patterns = ("trash/*", "tmp/*", "cache/github/*/HEAD")
+        return [path for pattern in patterns for path in home.path.glob(pattern)]
+
+    await sweep(store, days=6)
+    assert len(left()) == 5
+    async with locked(home.path / "cache/github/busy.lock"):
+        await sweep(store, days=31)
+    assert left() == [needed, home.path / "cache/github/busy/HEAD"]
