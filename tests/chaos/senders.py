@@ -17,17 +17,17 @@ from chaos.ledger import GENERAL, RESULTS, Sent
 from chaos.model import ASK_RULE
 from holon_bus.server.embedded import HOST
 
-WAYS = {"prompt": 50, "event": 47, "enqueue": 3}
+WAYS = {"prompt": 58, "event": 40, "enqueue": 2}
 ORDERS = {
-    "note": 890,
-    "command": 35,
-    "background": 15,
-    "timer": 20,
-    "approve": 15,
-    "deny": 10,
-    "child": 15,
+    "note": 930,
+    "command": 20,
+    "background": 10,
+    "timer": 12,
+    "approve": 10,
+    "deny": 8,
+    "child": 10,
 }
-BURSTS, BURST = (2, 5), (1, 12)
+BURSTS, BURST = (2, 4), (1, 24)
 
 
 class GaveUp(Exception):
@@ -40,6 +40,7 @@ class Senders:
         self._numbers = itertools.count(1)
         self._ports = sorted(fleet.ports)
         self._set_aside = Counter()
+        self._one_of_each = iter(ORDERS)
         self.agents = [f"a{n:02}" for n in range(options.agents)]
         self.accepted = 0
 
@@ -89,6 +90,7 @@ class Senders:
             burst, aside = [], self._set_aside[agent]
             for way in dice.choices([*WAYS], WAYS.values(), k=dice.randint(*BURST)):
                 [order] = dice.choices([*ORDERS], ORDERS.values())
+                order = order if way == "enqueue" else next(self._one_of_each, order)
                 burst.append(await say(way, "note" if way == "enqueue" else order))
             await self._heard(agent, burst, aside)
             if enough():

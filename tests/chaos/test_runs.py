@@ -19,7 +19,10 @@ from support.waiting import eventually
 def chaos(folder, flags):
     command = [sys.executable, "-P", "-m", "chaos", "--json", "--keep", folder, *flags.split()]
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as process:
+    # In a session of its own, like other tests' daemons: Linux shares the CPU out by session.
+    with subprocess.Popen(
+        command, env=env, stdout=subprocess.PIPE, start_new_session=True
+    ) as process:
         try:
             yield process
         finally:
