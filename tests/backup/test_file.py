@@ -9,16 +9,21 @@ import os
 import random
 import tarfile
 import zipfile
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
+from holon.agents import Agent
 from holon.effects import SendJob
 from holon.events import Commit
 from holon.inputs import Input, JobDone
 from holon.jobs import Job, RunCommand, WriteFile
 from holon.records import HolonError
+from holon.settings import Settings
+from holon.state import State
+from holon.views import agent_view
 from holon_bus import layout
 from holon_bus.backup import hosts, streams, taking
 from holon_bus.backup.archive import opened
@@ -26,7 +31,9 @@ from holon_bus.backup.restoring import Restoring, check, make_room
 from holon_bus.backup.taking import Backup
 from holon_bus.bus import Bus, now
 from holon_bus.client import Client
+from holon_bus.config_files import load_settings
 from holon_bus.home import Home
+from holon_bus.owners import Ownership
 from holon_bus.queues import Consumer
 from holon_gateways.cli.main import app
 from holon_workers.host import backup as host_part
@@ -197,6 +204,44 @@ async def test_a_commit_during_the_hold_makes_it_try_again(bus, home, monkeypatc
     assert (await bus.world()).held_until is None
     with pytest.raises(HolonError, match=r"not finished.*in spite of the hold"):
         opened(home.path.with_name("file")).__enter__()
+
+
+async def test_the_hold_is_renewed_and_never_long(bus, monkeypatch):
+    monkeypatch.setattr(taking, "HOLD", timedelta(seconds=0.2))
+    ends = set()
+
+    async def was_renewed():
+        ends.add((await bus.world()).held_until)
+        return len(ends) > 2
+
+    async with taking._holding(bus):
+        await eventually(was_renewed)
+    assert max(ends) <= now() + taking.HOLD
+
+
+async def test_two_hosts_are_restored_onto_an_outside_bus(bus, home, tmp_path):
+    def restore(name, *flags):
+        env = {"HOLON_HOME": str(tmp_path / name), "HOLON_BUS_URL": server.url}
+        return CliRunner().invoke(app, ["restore", str(file), *flags], env=env)
+
+    homes = {"local": home, "far": Home(tmp_path / "far")}
+    for host, its_home in homes.items():
+        agent = Agent(id=f"on-{host}", host=host, created_at=now())
+        await bus.agents.put(agent.id, agent_view(State(agent_id=agent.id, agent=agent)))
+        (its_home.agent_home(agent.id) / "AGENTS.md").write_text(host)
+    await Ownership(bus, homes["far"], "settings").take()
+    await bus.publish_settings(Settings(public_url="https://holon.example.com"))
+    async with host_part.serve(bus, homes["far"], "far"):
+        file = await take(bus, home)
+    with OutsideBus(tmp_path / "new") as server:
+        assert "--files-only --host-name far" in (await asyncio.to_thread(restore, "one")).stdout
+        assert "not empty" in str((await asyncio.to_thread(restore, "two")).exception)
+        await asyncio.to_thread(restore, "two", "--files-only", "--host-name", "far")
+        async with Bus.connect(server.url) as new:
+            assert await Ownership(new, Home(tmp_path / "one"), "settings").take() is None
+    assert load_settings(Home(tmp_path / "one")).public_url == "https://holon.example.com"
+    for name, host in (("one", "local"), ("two", "far")):
+        assert [f.read_text() for f in (tmp_path / name).glob("agents/*/AGENTS.md")] == [host]
 
 
 async def test_a_host_that_is_away_is_named(home, tmp_path):

@@ -41,6 +41,8 @@ WARNING = (
     "Make sure that the original Holon is stopped, then run `holon resume`."
 )
 _WORLD, _MARK = "$KV.settings.current", f"$KV.settings.{standstill.KEY}"
+_OWNERS = "$KV.settings.owner-of-"
+"""The old homes have no say on the new bus."""
 
 
 class Unknown(Record):
@@ -138,7 +140,7 @@ class Restoring:
             return False
         if message.subject == _WORLD:
             self._world = await self._bus.codec.decode(World, message.data)
-        return message.subject not in (_WORLD, _MARK)
+        return not (message.subject in (_WORLD, _MARK) or message.subject.startswith(_OWNERS))
 
     def _withdraw(self, job: Job) -> bool:
         """All but those that only bring an AgentHome in line with the journal."""

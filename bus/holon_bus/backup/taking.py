@@ -26,6 +26,7 @@ from holon_bus.client import Client
 from holon_bus.config_files import CONFIG, CREDENTIALS
 from holon_bus.connection import Unreachable
 from holon_bus.home import Home
+from holon_bus.owners import Ownership
 
 HOLD = timedelta(seconds=4)
 TRIES = 20
@@ -85,7 +86,12 @@ class Backup:
 
     async def _write(self, writer: Writer) -> AsyncIterator[None]:
         """Pauses wherever the reader may take its time, which is never during the hold."""
-        for name in (CONFIG, *(KEY_FILES if self._keys else ())):
+        files = [CONFIG, *(KEY_FILES if self._keys else ())]
+        if await Ownership(self._bus, self._home, "settings").rival():
+            # This home's file is not the one in force.
+            settings = (await self._bus.settings()).model_dump_json(exclude_defaults=True, indent=2)
+            writer.add(files.pop(0), settings.encode())
+        for name in files:
             with contextlib.suppress(FileNotFoundError):
                 writer.add(name, (self._home.path / name).read_bytes())
         for stream in self._streams:

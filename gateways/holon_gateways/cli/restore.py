@@ -19,7 +19,8 @@ from holon_gateways.cli.output import CommandError, note, one_line, show
 def restore(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A file from `holon backup`.")],
     host_name: Annotated[
-        str | None, typer.Option(help="The host whose files this home gets. Default: local.")
+        str | None,
+        typer.Option(help="The host whose files it gets. Default: HOLON_HOST_NAME, else local."),
     ] = None,
     files_only: Annotated[
         bool, typer.Option("--files-only", help="Leave the bus alone: for each further host.")
@@ -39,7 +40,8 @@ def restore(
             text = f"{file} is whole: {len(manifest.agents)} agent(s) as of {when}."
             return show(as_json, summary(manifest), text)
         try:
-            report = homes.restore(archive, home, host_name, files_only=files_only)
+            host = (host_name or os.environ.get("HOLON_HOST_NAME", "")).lower() or None
+            report = homes.restore(archive, home, host, files_only=files_only)
         except OSError as error:
             text = f"The restore into {home.path} did not finish: {error}."
             raise CommandError("unavailable", text, "Mend that, and run it again.") from None

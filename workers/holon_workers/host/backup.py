@@ -14,7 +14,7 @@ from pathlib import Path
 
 from cachetools import TTLCache
 
-from holon.agents import DEFAULT_HOST
+from holon.agents import DEFAULT_HOST, valid_name
 from holon_bus import layout
 from holon_bus.backup.hosts import PART, PIECE_BYTES, ROOTS, AskFiles, Piece
 from holon_bus.bus import Bus
@@ -188,8 +188,8 @@ def _header(path: str, kind: bytes, status: os.stat_result, size: int = 0, link:
 
 
 async def _serve_alone() -> None:
-    home = Home.from_env()
-    async with Bus.connect(bus_url(home)) as bus, serve(bus, home, DEFAULT_HOST):
+    home, host = Home.from_env(), valid_name(os.environ.get("HOLON_HOST_NAME") or DEFAULT_HOST)
+    async with Bus.connect(bus_url(home)) as bus, serve(bus, home, host):
         await asyncio.Event().wait()
 
 
