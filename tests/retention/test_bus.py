@@ -160,7 +160,7 @@ async def routed(bus):
     routing = asyncio.create_task(router.route_events(bus))
 
     async def drained():
-        return await Client(bus).events._routed() == await bus.events_end()
+        return await Client(bus).events.routed() == await bus.events_end()
 
     await eventually(drained)
     routing.cancel()

@@ -98,7 +98,7 @@ class Events:
         if resource:
             positions = await self._bus.routes.positions(canonical(resource))
             seqs = [seq for seq in reversed(positions) if gone < seq < below]
-        found, routed = [], await self._routed()
+        found, routed = [], await self.routed()
         for seq in seqs:
             with contextlib.suppress(Undecodable):
                 event = await self._bus.routes.event(seq)
@@ -114,13 +114,13 @@ class Events:
                 text = f"Event {seq} was dropped: it was past the limits in the storage settings."
                 raise HolonError("not_found", text, "`holon doctor` shows them.")
             raise HolonError("not_found", f"There is no event {seq}.", "See `holon event list`.")
-        return (await self._view(event, seq, await self._routed())).but(data=json.loads(event.data))
+        return (await self._view(event, seq, await self.routed())).but(data=json.loads(event.data))
 
     async def _dropped(self) -> int:
         info = await self._bus.connection.api(f"STREAM.INFO.{layout.EVENTS}")
         return max(int(info["state"]["first_seq"]) - 1, 0)
 
-    async def _routed(self) -> int:
+    async def routed(self) -> int:
         """The sequence up to which the router is done."""
         with contextlib.suppress(HolonError):  # No router has run yet.
             name = f"{layout.ROUTER.stream}.{layout.ROUTER.name}"

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from holon.inputs import Input
 from holon.outside import Fate
-from holon.records import HolonError
 from holon.state import State
 from holon.storage import MB, Holder
 from holon_bus import kept, layout
 from holon_bus.buckets import Bucket
 from holon_bus.bus import Bus
+from holon_bus.client import Client
 from holon_bus.codec import Undecodable
 from holon_bus.connection import Stored
 from holon_workers.retention.sweep import LOW_WATER, Sweep, Weight
@@ -50,7 +50,8 @@ class Events:
             upto = max(old, gone + math.ceil(count * (1 - LOW_WATER / fullness)))
         if upto <= gone:
             return await self._name(Holder())
-        allowed = min(upto, await self._routed(), await self._unclaimed(sweep, upto))
+        routed = await Client(self._bus).events.routed()
+        allowed = min(routed, await self._unclaimed(sweep, upto))
         # The whole index is read for a cut, so one that is held back waits until it is worth it.
         if allowed <= gone or (allowed < upto and old <= gone and allowed - gone < count / 20):
             return None
@@ -59,13 +60,6 @@ class Events:
         await sweep.purge(layout.INDEX, index_upto)
         blobs.bytes *= max(1 - (allowed - gone) / count, 0)
         return None
-
-    async def _routed(self) -> int:
-        with contextlib.suppress(HolonError):  # No router has run yet.
-            name = f"{layout.ROUTER.stream}.{layout.ROUTER.name}"
-            info = await self._bus.connection.api(f"CONSUMER.INFO.{name}")
-            return int(info["ack_floor"]["stream_seq"])
-        return 0
 
     async def _unclaimed(self, sweep: Sweep, upto: int) -> int:
         """The inbox comes first: input leaves it only once its agent's record has changed."""
