@@ -27,6 +27,7 @@ class Node(OutsideBus):
             "jetstream": {"store_dir": str(folder), "sync_interval": "always"},
             "cluster": {
                 "name": "holon",
+                "pool_size": -1,  # As in compose.yaml.
                 "listen": f"{HOST}:{route}",
                 "routes": [f"nats://{HOST}:{other}" for other in routes if other != route],
             },
