@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import multiprocessing
 import os
 import signal
@@ -40,7 +39,6 @@ def _become(role, arguments, env, log, group, fence):
         os.execv(arguments[0], arguments)
     if not fence:
         _take_out_the_fence()
-    logging.basicConfig(format="%(asctime)s %(process)d %(levelname)s %(name)s: %(message)s")
     sys.argv = ["holon worker", role, *arguments]
     roles.main()
 

@@ -19,7 +19,7 @@ def findings(evidence, memory, fleet):
     violations = checker.violations(evidence)
     alone, overlapping = checker.recoveries(ledger)
     reported = Counter(re.sub(r"msg_\S+", "…", text).split(". ")[0] for text in ledger.reported)
-    tracebacks = sum(log.read_bytes().count(b"\nTraceback") for log in fleet.logs.iterdir())
+    tracebacks = sum(log.read_bytes().count(b"Traceback (most") for log in fleet.logs.iterdir())
     cpu = Counter()
     for member in fleet.members:
         cpu[f"CPU of the {member.role} processes, s"] += round(member.cpu_seconds)

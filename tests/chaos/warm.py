@@ -17,7 +17,16 @@ for package in (holon_bus, holon_workers, holon_web):
 for name in ("daemon.roles", "http.server", "model_finding", "model_setup"):
     importlib.import_module(f"holon_gateways.{name}")
 importlib.import_module("chaos.fleet")
-library._import_once()
+litellm = library._import_once()
+# These are otherwise imported by each process's first call.
+litellm.utils.ProviderConfigManager.get_provider_chat_config("model", litellm.LlmProviders.GROQ)
+for name in (
+    "anyio._backends._asyncio",
+    "anyio.streams.tls",
+    "httpcore",
+    "litellm._service_logger",
+):
+    importlib.import_module(name)
 
 assert threading.active_count() == 1, "a thread would not survive the fork"
 gc.freeze()
