@@ -4,8 +4,6 @@ import asyncio
 
 import pytest
 
-from holon_bus import layout
-
 pytestmark = pytest.mark.usefixtures("stopped")
 
 
@@ -52,7 +50,6 @@ async def test_a_key_belongs_to_the_first_request_that_succeeds(api, keyed):
 
 async def test_a_repeat_is_known_even_if_the_gateway_died_before_its_receipt(api, client, keyed):
     first = await api("POST C/work-items", {"objective": "Once"}, headers=keyed())
-    subject = f"$KV.receipts.{layout.token(keyed()['Idempotency-Key'])}"
-    await client.bus.connection.append(subject, b"", KV_Operation="DEL")
+    assert (await client.bus.connection.api("STREAM.PURGE.KV_receipts"))["purged"]
     assert await api("POST C/work-items", {"objective": "Once"}, headers=keyed()) == first
     assert await api("GET A/work-items") == [first]

@@ -50,7 +50,8 @@ class Asks:
         return await self._decide(inputs.Decide(ask_id=id, approve=False, reason=reason))
 
     async def _decide(self, decision: inputs.Decide) -> Ask:
-        ask = await self._open(decision.ask_id)
+        # With a key this may be the repeat of the decision that closed it, which the agent knows.
+        ask = await (self.get if self._sender.key else self._open)(decision.ask_id)
         try:
             await self._sender.command(ask.agent_id, decision.but(ask_id=ask.id))
         except HolonError:
