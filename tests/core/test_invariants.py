@@ -187,12 +187,17 @@ def act(desk, rng):
 
 
 def intrude(desk, rng):
-    """What comes besides: repeats, outsiders' words and orders, and what cannot be read."""
+    """What comes besides: pauses, repeats, outsiders' words and orders, and what cannot be read."""
     state, roll = desk.state, rng.random()
     named = (
         rng.choice([*of, "none"]) for of in (state.items, state.tasks, state.asks, state.timers)
     )
-    if roll < 0.5:
+    if desk.world.paused:
+        desk.world = desk.world.but(paused=False)
+        desk.send(inputs.Recheck(), RUNTIME)
+    elif roll < 0.15:
+        desk.world = desk.world.but(paused=True)  # A worker may see it before the agent is told.
+    elif roll < 0.5:
         given = rng.choice(desk.inputs[-20:])
         desk.send(given.body, given.origin, id=given.id)
     elif roll < 0.8:
