@@ -20,6 +20,7 @@ from crashes import story
 from holon import effects
 from holon.events import Commit, TakenOver
 from holon.jobs import Job, Outcome
+from holon.rules import takeovers
 from holon.state import State
 from holon.views import Shown
 from holon_bus import fault_points, layout
@@ -122,6 +123,8 @@ def main():
     for name, module in sys.modules.items():
         if name.startswith("holon") and hasattr(module, "SNAPSHOT_EVERY"):
             module.SNAPSHOT_EVERY = 8
+    # The child's many crashes can all fall into one model call of its parent, and would end it.
+    takeovers.CRASHES_ALONE = 100
     agent_worker.Models = story.Model
     gc.freeze()
     keepers = {}
