@@ -33,6 +33,8 @@ SECONDS = {"kill": (0, 0.4), "freeze": (0.1, 1.5), "long freeze": (5, 11)}
 HOLDER_FREEZE, LONE_KILL = "agent freeze of a holder", "agent kill, alone"
 STAGED_EVERY = 100
 RECOVERY_SECONDS = 15
+SETTLE_SECONDS = 6
+"""Until the requests that earlier faults swallowed have timed out."""
 AT_ONCE, GAP = 4, 0.45
 SHORTEST_LIFE = 1.5
 LED = (layout.JOURNAL,) * 3 + (layout.INBOX,) * 3 + (layout.JOBS, layout.EVENTS, "KV_workitems")
@@ -57,14 +59,17 @@ class Faults:
         self.done = False
 
     async def strike(self, accepted):
-        """Spreads the faults over the inputs."""
+        """Spreads the faults over the inputs, once every agent is at work."""
         options, running = self._options, set()
+        while len({call.agent for call in self._ledger.calls}) < options.agents:
+            await asyncio.sleep(0.1)
         async with asyncio.TaskGroup() as group:
             for n, (kind, which, length) in enumerate(plan(options.seed, options.faults)):
                 while accepted() < n * options.inputs / options.faults or len(running) >= AT_ONCE:
                     await asyncio.sleep(0.05)
                 if kind in (HOLDER_FREEZE, LONE_KILL):
                     await asyncio.gather(*running)
+                    await asyncio.sleep(SETTLE_SECONDS if n >= STAGED_EVERY else 0)
                     await self._strike_holder(kind)
                     continue
                 running.add(task := group.create_task(self._strike(kind, which, length)))

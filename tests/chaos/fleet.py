@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import sys
@@ -25,6 +25,14 @@ from support.host import stop_commands
 from support.system import System
 
 FORKS = multiprocessing.get_context("forkserver")
+
+
+def start_parent():
+    """It is deaf to Ctrl-C from the start, since the run needs it to end the others in order."""
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    FORKS.set_forkserver_preload(["chaos.warm"])
+    multiprocessing.forkserver.ensure_running()
+    signal.signal(signal.SIGINT, before)
 
 
 def _become(role, arguments, env, log, group, fence):
@@ -151,7 +159,6 @@ class Fleet:
     @contextlib.asynccontextmanager
     async def running(self):
         """Gives the run's own connection to the bus."""
-        FORKS.set_forkserver_preload(["chaos.warm"])
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._end)
             for member in self.of("bus"):

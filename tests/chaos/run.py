@@ -16,7 +16,7 @@ from pathlib import Path
 from chaos import report
 from chaos.checker import Evidence
 from chaos.faults import Faults
-from chaos.fleet import Fleet
+from chaos.fleet import Fleet, start_parent
 from chaos.ledger import Ledger
 from chaos.model import Model
 from chaos.records import read_records
@@ -127,6 +127,7 @@ def _say(text):
 def main():
     options = parse()
     logging.getLogger("holon_bus").setLevel(logging.ERROR)  # The bus is meant to go away.
+    start_parent()
     with contextlib.ExitStack() as stack:
         folder = options.keep or stack.enter_context(tempfile.TemporaryDirectory(prefix="chaos-"))
         try:

@@ -110,13 +110,16 @@ class Senders:
             owed = [one for one in burst if one.order in RESULTS and one not in unheard]
             return unheard + [one for one in owed if one.number not in model.told]
 
-        # What was set aside never comes. The checker sees to it that it is the same input.
-        while len(left := missing()) > self._set_aside[agent] - aside:
+        while left := missing():
+            # What was set aside never comes. The checker sees to it that it is the same input.
+            excused = len(left) <= self._set_aside[agent] - aside
             model.news[agent].clear()
             try:
-                async with asyncio.timeout(self._options.patience):
+                async with asyncio.timeout(self._options.patience / (3 if excused else 1)):
                     await model.news[agent].wait()
             except TimeoutError:
+                if excused:
+                    return
                 self._stalled(f"{agent} owes {[f'{s.way} {s.number} {s.order}' for s in left]}")
             self._ledger.longest_wait = max(self._ledger.longest_wait, time.monotonic() - began)
             if time.monotonic() - began > 5 * self._options.patience:
