@@ -12,6 +12,7 @@ from cachetools import LRUCache
 from holon_bus.codec import Codec, R, validate
 from holon_bus.connection import Conflict, Connection, Stored
 from holon_bus.layout import DAY
+from holon_bus.ordering import Order, Placing
 
 REMEMBERED_WRITES = 4096
 
@@ -28,6 +29,7 @@ class Bucket(Generic[R]):
         self._connection, self._codec, self._kind = connection, codec, kind
         self._stream, self._prefix = f"KV_{name}", f"$KV.{name}."
         self._mirror: dict[str, R] = {}
+        self._orders: dict[Placing[R], Order[R]] = {}
         self._mirrored = 0
         self._looked_at = 0.0
         self._mirroring = asyncio.Lock()
@@ -88,17 +90,27 @@ class Bucket(Generic[R]):
         async with self._mirroring:
             # Retention drops the markers of deletions after a week.
             if time.time() > self._looked_at + DAY:
-                self._mirror, self._mirrored = {}, 0
+                self._mirror, self._orders, self._mirrored = {}, {}, 0
             self._looked_at = time.time()
             everything = self._prefix + ">"
             for stored in await self._connection.scan(self._stream, everything, self._mirrored):
                 key = stored.subject.removeprefix(self._prefix)
-                if (record := (await self._entry(stored)).record) is None:
+                record = (await self._entry(stored)).record
+                for order in self._orders.values():
+                    order.replace(key, self._mirror.get(key), record)
+                if record is None:
                     self._mirror.pop(key, None)
                 else:
                     self._mirror[key] = record
                 self._mirrored = stored.seq
             return self._mirror
+
+    async def ordered(self, placing: Placing[R]) -> Order[R]:
+        """As `all`, but sorted. `placing` is a module's own function, since its order is kept."""
+        records = await self.all()
+        if placing not in self._orders:
+            self._orders[placing] = Order(placing, records)
+        return self._orders[placing]
 
     async def _delete(self, subject: str, revision: int) -> None:
         await self._connection.append(subject, b"", after=revision, KV_Operation="DEL")

@@ -32,9 +32,13 @@ from holon.work import GENERAL
 _AMONG_AGENTS = (inputs.Spawn, inputs.CallOff, inputs.Rebind, inputs.Leave, inputs.OverBudget)
 
 
+def seen_as(input_id: str) -> int:
+    return int.from_bytes(hashlib.blake2b(input_id.encode(), digest_size=7).digest())
+
+
 def admit(step: Step, lane: Lane, seq: int, given: inputs.Input) -> None:
     step.state.cursors[lane] = seq
-    digest = int.from_bytes(hashlib.blake2b(given.id.encode(), digest_size=7).digest())
+    digest = seen_as(given.id)
     if digest in step.state.seen or digest in step.seen:
         return
     if not isinstance(given.body, inputs.Tick | inputs.Recheck | inputs.JobDone):

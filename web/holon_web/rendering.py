@@ -12,6 +12,8 @@ from holon_bus.bus import now
 from holon_web import markup, words
 
 PAGE_ROWS = 50
+MOST_AGENTS = 200
+"""A page names no more than these. Past that, an agent is chosen by typing its name."""
 
 
 def url(path: str, /, **query: Any) -> str:
@@ -37,7 +39,7 @@ TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-TEMPLATES.globals |= {"url": url, "now": now, "PAGE_ROWS": PAGE_ROWS}
+TEMPLATES.globals |= {"url": url, "now": now, "PAGE_ROWS": PAGE_ROWS, "MOST_AGENTS": MOST_AGENTS}
 TEMPLATES.filters |= {
     show.__name__: _masking(show)
     for show in (markup.markdown, markup.code, markup.terminal, markup.marked)

@@ -1,8 +1,7 @@
 """What a page is given: who asks, the client, and the way to render inside the frame."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -17,10 +16,9 @@ from holon_bus.client import Client
 from holon_bus.client.stretches import Stretches
 from holon_bus.home import Home
 from holon_web.live import Pulse
-from holon_web.rendering import TEMPLATES, url
+from holon_web.rendering import MOST_AGENTS, TEMPLATES, url
 
 PageNumber = Annotated[int, Query(ge=1, le=1_000_000)]
-_URGENCY = ("needs_you", "parked", "running", "waiting", "idle", "stopped")
 
 
 @dataclass(frozen=True)
@@ -59,24 +57,22 @@ class Visit:
         if not self.may_act:
             raise HolonError("forbidden", f"{what} are for operators.", "You are a viewer.")
 
-    async def spent_today(self) -> dict[str, Usage]:
+    async def spent_today(self, agents: Iterable[AgentView]) -> dict[str, Usage]:
         """By agent, each with all that it has made, as its budget counts."""
-        spent: dict[str, Usage] = defaultdict(Usage)
-        for id, agent in (await self.holon.bus.agents.all()).items():
-            fresh = agent.today and agent.today.date == self.today.isoformat()
-            own = sum(agent.today.models.values() if agent.today and fresh else (), Usage())
-            for payer in (id, *agent.identity.makers):
-                spent[payer] += own
-        return spent
+        named = {agent.identity.agent_id: agent for agent in agents}
+        made, today = await self.holon.overview.made_by(named), self.today.isoformat()
 
-    async def agents(self) -> list[AgentView]:
-        """All but private children, those that need a look first."""
-        named = [a for a in await self.holon.agents.list(2**31) if not a.identity.parent]
-        return sorted(named, key=lambda agent: _URGENCY.index(agent.status))
+        def spent(family: Iterable[AgentView]) -> Usage:
+            days = (one.today for one in family if one.today and one.today.date == today)
+            return sum((usage for day in days for usage in day.models.values()), Usage())
+
+        return {id: spent((agent, *made[id])) for id, agent in named.items()}
 
     async def show(self, template: str, status: int = 200, **values: Any) -> HTMLResponse:
+        roster = await self.holon.overview.roster(MOST_AGENTS)
         frame = {
-            "agents": await self.agents(),
+            "agents": roster.rows,
+            "agent_count": roster.total,
             "needs": (await self.holon.overview.asks(0)).total,
             "world": await self.holon.bus.world(),
         }

@@ -6,6 +6,7 @@ import json
 import re
 import uuid
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any, Literal
 
 from holon import inputs
@@ -21,7 +22,7 @@ from holon.text import clip
 from holon.tools import check_rules
 from holon.views import AgentStatus, AgentView, WorkView, agent_view, work_view
 from holon.work import GENERAL, Ask, Task, Timer
-from holon_bus import layout
+from holon_bus import layout, placings
 from holon_bus.bus import now
 from holon_bus.client.attachments import Upload, store
 from holon_bus.client.sender import Queued, Sender, check_text
@@ -77,10 +78,9 @@ class Agents:
 
     async def list(self, limit: int = 1000, cursor: str | None = None) -> builtins.list[AgentView]:
         """By id. The cursor is the last id of the page before."""
-        views = await self._bus.agents.all()
-        ids = sorted(i for i in views if views[i].status != "deleted" and i > (cursor or ""))
-        page = [views[i] for i in ids[:limit]]
         default = (await self._bus.settings()).model.default
+        order = await self._bus.agents.ordered(placings.agents)
+        page = islice(order.rising("by id", after=(cursor,) if cursor else ()), limit)
         return [view.but(model=view.model_override or default) for view in page]
 
     async def status(self, agent_id: str) -> AgentView:

@@ -10,7 +10,7 @@ from holon.records import HolonError
 from holon.rules.budgets import amount_in
 from holon.work import Ask
 from holon_bus.bus import now
-from holon_bus.client.sender import Queued, Sender, check_text, page
+from holon_bus.client.sender import Queued, Sender, check_text
 
 
 class Asks:
@@ -20,8 +20,7 @@ class Asks:
     async def list(
         self, agent_id: str | None = None, *, limit: int = 100, cursor: str | None = None
     ) -> builtins.list[Ask]:
-        asks = await self._sender.records(self._bucket, agent_id)
-        return page(asks, limit, cursor, lambda ask: ask.status == "open")
+        return await self._sender.page(self._bucket, agent_id, limit, cursor, "open")
 
     async def get(self, id: str) -> Ask:
         return await self._sender.find(self._bucket, "ask", id, None)
@@ -50,12 +49,11 @@ class Asks:
         return await self._decide(inputs.Decide(ask_id=id, approve=False, reason=reason))
 
     async def _decide(self, decision: inputs.Decide) -> Ask:
-        # With a key this may be the repeat of the decision that closed it, which the agent knows.
-        ask = await (self.get if self._sender.key else self._open)(decision.ask_id)
+        ask = await self._open(decision.ask_id)
         try:
             await self._sender.command(ask.agent_id, decision.but(ask_id=ask.id))
         except HolonError:
-            await self._open(ask.id)  # Says who came first, if someone did.
+            _require_open(await self.get(ask.id))  # Says who came first, if someone did.
             raise
         return await self.get(ask.id)
 
@@ -73,8 +71,13 @@ class Asks:
 
     async def _open(self, id: str) -> Ask:
         ask = await self.get(id)
-        if ask.status != "open":
-            by = f" by {ask.decided_by}" if ask.decided_by else ""
-            hint = "To say more, use `holon prompt`."
-            raise HolonError("conflict", f"{ask.id} was already {ask.status}{by}.", hint)
+        if ask.status != "open" and not await self._sender.is_repeat(ask.agent_id):
+            _require_open(ask)
         return ask
+
+
+def _require_open(ask: Ask) -> None:
+    if ask.status != "open":
+        by = f" by {ask.decided_by}" if ask.decided_by else ""
+        hint = "To say more, use `holon prompt`."
+        raise HolonError("conflict", f"{ask.id} was already {ask.status}{by}.", hint)

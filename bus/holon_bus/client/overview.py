@@ -1,12 +1,13 @@
-"""The top of long lists, with their lengths. Each takes one pass, and sorts only what it gives."""
+"""The top of long lists, with their lengths."""
 
-import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, get_args
+from itertools import islice
+from typing import Generic, TypeVar, get_args
 
-from holon.views import Activity, WorkView
+from holon.views import Activity, AgentView, WorkView
 from holon.work import Ask, Task
+from holon_bus import placings
 from holon_bus.client.sender import Sender
 from holon_bus.client.tokens import GENERATED
 
@@ -27,30 +28,62 @@ class Overview:
         self, limit: int, skip: int = 0, *, agent_id: str = "", words: str = ""
     ) -> dict[Activity, Top[WorkView]]:
         """Latest change first. All `words` must be in an item's objective, id or resources."""
-        columns: dict[Activity, list[WorkView]] = {name: [] for name in get_args(Activity)}
-        wanted = words.casefold().split()
-        for item in (await self._bus.work_items.all()).values():
-            if agent_id in ("", item.agent_id) and (not wanted or _mentions(item, wanted)):
-                columns[item.activity].append(item)
-        return {name: _top(items, _changed, limit, skip) for name, items in columns.items()}
+        order, wanted = (
+            await self._bus.work_items.ordered(placings.by_change),
+            words.casefold().split(),
+        )
+
+        def column(name: Activity) -> Top[WorkView]:
+            if not wanted:
+                return _top(
+                    order.falling(agent_id, name, skip=skip), limit, order.count(agent_id, name)
+                )
+            found = [item for item in order.falling(agent_id, name) if _mentions(item, wanted)]
+            return Top(found[skip : skip + limit], len(found))
+
+        return {name: column(name) for name in get_args(Activity)}
 
     async def reports(self, limit: int) -> list[WorkView]:
         """The latest completed items, but for private children's, which go to their parents."""
-        private = {id for id, a in (await self._bus.agents.all()).items() if a.identity.parent}
-        items = (await self._bus.work_items.all()).values()
-        done = (i for i in items if i.state == "completed" and i.agent_id not in private)
-        return _top(done, _changed, limit).rows
+        agents = await self._bus.agents.all()
+
+        def is_shown(item: WorkView) -> bool:
+            agent = agents.get(item.agent_id)
+            return item.state == "completed" and not (agent and agent.identity.parent)
+
+        done = (await self._bus.work_items.ordered(placings.by_change)).falling("", "done")
+        return list(islice(filter(is_shown, done), limit))
 
     async def asks(self, limit: int, agent_id: str = "") -> Top[Ask]:
         """The open ones, those that have waited longest first."""
-        asks = (await self._bus.asks.all()).values()
-        found = (a for a in asks if a.status == "open" and agent_id in ("", a.agent_id))
-        return _top(found, lambda ask: -ask.created_at.timestamp(), limit)
+        order = await self._bus.asks.ordered(placings.by_age)
+        return _top(order.rising(agent_id, "open"), limit, order.count(agent_id, "open"))
 
-    async def tasks(self, keep: Callable[[Task], bool], limit: int, skip: int = 0) -> Top[Task]:
-        """Those that still run, and then the newest."""
-        tasks = filter(keep, (await self._bus.tasks.all()).values())
-        return _top(tasks, lambda task: (task.ended_at is None, task.created_at), limit, skip)
+    async def tasks(
+        self, owner: str, limit: int, skip: int = 0, *, foreground: bool = True, ended: bool = True
+    ) -> Top[Task]:
+        """Those that still run, and then the newest. The owner is an agent, an item or nobody."""
+        order = await self._bus.tasks.ordered(placings.running_last)
+        start = (owner, "" if foreground else "background", *(() if ended else (True,)))
+        return _top(order.falling(*start, skip=skip), limit, order.count(*start))
+
+    async def evidence(self, item: WorkView, limit: int) -> Top[Task]:
+        """The item's tasks, and then the others that its report cites."""
+        own, everyone = await self.tasks(item.id, limit), await self._bus.tasks.all()
+        ids = item.report.task_ids if item.report else ()
+        cited = (everyone.get(f"{item.agent_id}.{id}") for id in reversed(ids))
+        others = [task for task in cited if task and task.work_item_id != item.id]
+        return _top(own.rows + others, limit, own.total + len(others))
+
+    async def roster(self, limit: int, skip: int = 0) -> Top[AgentView]:
+        """All but private children, those that need a look first."""
+        order = await self._bus.agents.ordered(placings.agents)
+        return _top(order.rising("by urgency", skip=skip), limit, order.count("by urgency"))
+
+    async def made_by(self, agent_ids: Iterable[str]) -> dict[str, list[AgentView]]:
+        """All that descend from each of them, deleted ones included."""
+        order = await self._bus.agents.ordered(placings.agents)
+        return {id: list(order.rising("made by", id)) for id in agent_ids}
 
     async def items(self, owned: Iterable[tuple[str, str | None]]) -> dict[str, WorkView]:
         """By id, given as pairs of an agent and an item."""
@@ -59,14 +92,8 @@ class Overview:
         return {item.id: item for item in found if item}
 
 
-def _top(rows: Iterable[T], key: Callable[[T], Any], limit: int, skip: int = 0) -> Top[T]:
-    # Records come oldest first, which is a heap's worst order.
-    newest_first = list(rows)[::-1]
-    return Top(heapq.nlargest(skip + limit, newest_first, key)[skip:], len(newest_first))
-
-
-def _changed(item: WorkView) -> Any:
-    return item.wait.since if item.wait else item.updated_at
+def _top(rows: Iterable[T], limit: int, total: int) -> Top[T]:
+    return Top(list(islice(rows, limit)), total)
 
 
 def _mentions(item: WorkView, words: list[str]) -> bool:

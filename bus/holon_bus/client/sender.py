@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import itertools
+import sys
 import uuid
-from collections.abc import Callable, Iterable
-from datetime import datetime
-from typing import Protocol, TypeVar
+from typing import cast, get_args
 
 from holon import inputs
 from holon.agents import valid_name
@@ -14,12 +13,16 @@ from holon.events import CommandAccepted, InputRefused
 from holon.jobs import FindDirectory, Read
 from holon.messages import Origin
 from holon.records import HolonError, Record, derive_id
+from holon.rules.admission import seen_as
 from holon.text import size
 from holon.views import AgentView
+from holon_bus import placings
 from holon_bus.buckets import Bucket
 from holon_bus.bus import Bus, now
 from holon_bus.codec import R
 from holon_bus.journal import Committed
+from holon_bus.ordering import Place, Placing
+from holon_bus.placings import Listed
 
 MAX_TEXT_BYTES = 2**20
 COMMAND_SECONDS = 20
@@ -30,16 +33,6 @@ class Queued(Record):
     ok: bool = True
     agent_id: str
     message_id: str
-
-
-class Listed(Protocol):
-    @property
-    def id(self) -> str: ...
-    @property
-    def created_at(self) -> datetime: ...
-
-
-L = TypeVar("L", bound=Listed)
 
 
 class Sender:
@@ -96,12 +89,9 @@ class Sender:
             if id.isascii() and id.isidentifier() and (found := await bucket.get(key)):
                 return found
             agent_id = await self.agent_id(agent_id, or_deleted=True)
-        matches = {}
-        for key, record in (await bucket.all()).items():
-            owner, _, name = key.partition(".")
-            starts = name.startswith(id) or name.partition("_")[2].startswith(id)
-            if id and starts and agent_id in (None, owner):
-                matches[name] = record
+        order = await bucket.ordered(cast("Placing[R]", placings.by_id))
+        found_by_id = ((cast(Listed, one), one) for one in order.beginning(id) if id)
+        matches = {it.id: one for it, one in found_by_id if agent_id in (None, it.agent_id)}
         if len(matches) > 1:
             some = ", ".join(sorted(matches)[:5])
             raise HolonError("invalid", f"{id!r} fits several: {some}.", "Give more of the id.")
@@ -112,12 +102,44 @@ class Sender:
     async def records(self, bucket: Bucket[R], agent_id: str | None) -> list[R]:
         if agent_id is None:
             return list((await bucket.all()).values())
-        prefix = f"{await self.agent_id(agent_id, or_deleted=True)}."
-        return [record for key, record in (await bucket.all()).items() if key.startswith(prefix)]
+        return await self.page(bucket, agent_id, sys.maxsize, None)
+
+    async def page(
+        self,
+        bucket: Bucket[R],
+        agent_id: str | None,
+        limit: int,
+        cursor: str | None,
+        tag: str = "",
+    ) -> list[R]:
+        """Newest first. The cursor is the id of the last record of the page before."""
+        owner = await self.agent_id(agent_id, or_deleted=True) if agent_id is not None else ""
+        before: Place = ()
+        if cursor is not None:
+            ids = await bucket.ordered(cast("Placing[R]", placings.by_id))
+            last = cast(Listed | None, next(ids.rising(cursor), None))
+            if last is None or last.id != cursor or owner not in ("", last.agent_id):
+                raise HolonError(
+                    "invalid", "The cursor is not in this list.", "Start from the top."
+                )
+            before = last.created_at, last.id
+        order = await bucket.ordered(cast("Placing[R]", placings.by_age))
+        return list(itertools.islice(order.falling(owner, tag, before=before), limit))
+
+    async def is_repeat(self, agent_id: str) -> bool:
+        """Whether the agent has had this key, whose first use may have closed what it names."""
+        if self.key is None:
+            return False
+        seen = (await self.bus.journal.load(agent_id)).state.seen
+        kinds = (body.model_fields["kind"].default for body in get_args(inputs.Body))
+        return any(seen_as(self._id(agent_id, kind, self.operator)) in seen for kind in kinds)
+
+    def _id(self, agent_id: str, kind: str, origin: Origin) -> str:
+        return derive_id("msg", agent_id, kind, origin.kind, self.key or uuid.uuid4())
 
     async def _input(self, agent_id: str, body: inputs.Body, origin: Origin) -> inputs.Input:
         return inputs.Input(
-            id=derive_id("msg", agent_id, body.kind, origin.kind, self.key or uuid.uuid4()),
+            id=self._id(agent_id, body.kind, origin),
             created_at=now(),
             origin=origin,
             events_seq=await self.bus.events_end(),
@@ -153,16 +175,3 @@ def check_text(text: str, *, may_be_empty: bool = False) -> None:
         raise HolonError("too_large", "The text is over the limit of 1 MB.", "Put it in a file.")
     if not (text.strip() or may_be_empty):
         raise HolonError("invalid", "The text is empty.")
-
-
-def page(
-    records: Iterable[L], limit: int, cursor: str | None, keep: Callable[[L], bool] | None = None
-) -> list[L]:
-    """Newest first. The cursor is the id of the last record of the page before."""
-    ordered = sorted(records, key=lambda record: (record.created_at, record.id), reverse=True)
-    start = 0
-    if cursor is not None:
-        start = next((n + 1 for n, record in enumerate(ordered) if record.id == cursor), -1)
-        if start < 0:
-            raise HolonError("invalid", "The cursor is not in this list.", "Start from the top.")
-    return list(itertools.islice(filter(keep, ordered[start:]), limit))

@@ -12,7 +12,7 @@ from holon.resources import canonical
 from holon.subscriptions import Subscription, values_at
 from holon_bus import layout
 from holon_bus.bus import now
-from holon_bus.client.sender import Sender, page
+from holon_bus.client.sender import Sender
 from holon_bus.codec import Undecodable
 from holon_bus.routes import Routed
 
@@ -28,7 +28,7 @@ class Subscriptions:
     async def list(
         self, agent_id: str | None = None, *, limit: int = 100, cursor: str | None = None
     ) -> builtins.list[Subscription]:
-        return page(await self._sender.records(self._bucket, agent_id), limit, cursor)
+        return await self._sender.page(self._bucket, agent_id, limit, cursor)
 
     async def add(
         self,

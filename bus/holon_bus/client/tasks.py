@@ -9,7 +9,7 @@ from holon.jobs import Ending, Output, Read, ReadOutput, RunCommand
 from holon.records import HolonError
 from holon.text import size
 from holon.work import Task, TaskStatus
-from holon_bus.client.sender import Sender, check_text, page
+from holon_bus.client.sender import Sender, check_text
 from holon_bus.client.work import Work
 
 
@@ -32,8 +32,8 @@ class Tasks:
         cursor: str | None = None,
     ) -> builtins.list[Task]:
         """With `foreground`, also the commands that ended within their tool call."""
-        tasks = await self._sender.records(self._bucket, agent_id)
-        return page(tasks, limit, cursor, lambda task: foreground or task.background)
+        tag = "" if foreground else "background"
+        return await self._sender.page(self._bucket, agent_id, limit, cursor, tag)
 
     async def get(self, id: str, agent_id: str | None = None) -> Task:
         return await self._sender.find(self._bucket, "task", id, agent_id)

@@ -6,7 +6,7 @@ from holon import inputs
 from holon.rules.timers import first_fire
 from holon.work import Timer
 from holon_bus.bus import now
-from holon_bus.client.sender import Sender, page
+from holon_bus.client.sender import Sender
 from holon_bus.client.work import Work
 
 
@@ -17,7 +17,7 @@ class Timers:
     async def list(
         self, agent_id: str | None = None, *, limit: int = 100, cursor: str | None = None
     ) -> builtins.list[Timer]:
-        return page(await self._sender.records(self._bucket, agent_id), limit, cursor)
+        return await self._sender.page(self._bucket, agent_id, limit, cursor)
 
     async def get(self, id: str, agent_id: str | None = None) -> Timer:
         return await self._sender.find(self._bucket, "timer", id, agent_id)

@@ -8,7 +8,7 @@ from holon.records import HolonError, Record
 from holon.views import Activity, WorkView
 from holon.work import Ask, Task, WorkState
 from holon_bus.client.history import History, JournalEvent
-from holon_bus.client.sender import Sender, check_text, page
+from holon_bus.client.sender import Sender, check_text
 
 _SEARCHED_EVENTS = 2000
 
@@ -37,17 +37,17 @@ class Work:
         limit: int = 100,
         cursor: str | None = None,
     ) -> builtins.list[WorkView]:
-        def keep(item: WorkView) -> bool:
-            return state in (None, item.state) and activity in (None, item.activity)
-
-        return page(await self._sender.records(self._bucket, agent_id), limit, cursor, keep)
+        # Only done items have a state that their activity leaves open.
+        tag = state if state and activity == "done" else activity or state or ""
+        found = await self._sender.page(self._bucket, agent_id, limit, cursor, tag)
+        return [i for i in found if state in (None, i.state) and activity in (None, i.activity)]
 
     async def get(self, id: str, agent_id: str | None = None) -> WorkView:
         return await self._sender.find(self._bucket, "WorkItem", id, agent_id)
 
     async def get_open(self, id: str, agent_id: str | None = None) -> WorkView:
         item = await self.get(id, agent_id)
-        if item.state != "open":
+        if item.state != "open" and not await self._sender.is_repeat(item.agent_id):
             raise HolonError("conflict", f"{item.id} is already {item.state}.")
         return item
 

@@ -10,16 +10,18 @@ from holon.views import Activity
 from holon_web import conversation
 from holon_web.conversation import Window
 from holon_web.pages.settings import model_names
-from holon_web.visit import Visitor
+from holon_web.rendering import PAGE_ROWS
+from holon_web.visit import PageNumber, Visitor
 
 router = APIRouter()
 
 
 @router.get("/agents")
-async def roster(visit: Visitor) -> Response:
-    doing = ((a.identity.agent_id, a.current_work_item_id) for a in await visit.agents())
-    items = await visit.holon.overview.items(doing)
-    return await visit.show("agents", items=items, spent=await visit.spent_today())
+async def roster(visit: Visitor, page: PageNumber = 1) -> Response:
+    roster = await visit.holon.overview.roster(PAGE_ROWS, (page - 1) * PAGE_ROWS)
+    doing = ((a.identity.agent_id, a.current_work_item_id) for a in roster.rows)
+    items, spent = await visit.holon.overview.items(doing), await visit.spent_today(roster.rows)
+    return await visit.show("agents", roster=roster, page=page, items=items, spent=spent)
 
 
 @router.get("/agents/{agent_id}")
@@ -28,9 +30,10 @@ async def agent(visit: Visitor, agent_id: str, window: Annotated[Window, Query()
     agent_id = await holon.history.owner(agent_id)
     commits = visit.shared.stretches.backwards(agent_id, window.before)
     stretch = await conversation.read(commits, window)
-    everyone = {a.identity.agent_id: a for a in await holon.agents.list(2**31)}
-    agent = everyone.get(agent_id) or await holon.bus.agents.get(agent_id)
+    agent = await holon.bus.agents.get(agent_id)
     assert agent is not None
+    agent = agent.but(model=agent.model or (await holon.bus.settings()).model.default)
+    made = (await holon.overview.made_by([agent_id]))[agent_id]
     board = await holon.overview.board(100, agent_id=agent_id)
     asks = await holon.overview.asks(20, agent_id)
     named = [entry.item_id for entry in stretch.entries] + [a.work_item_id for a in asks.rows]
@@ -42,12 +45,12 @@ async def agent(visit: Visitor, agent_id: str, window: Annotated[Window, Query()
         window=window,
         stretch=stretch,
         asks=asks,
-        spent=(await visit.spent_today())[agent_id],
+        spent=(await visit.spent_today([agent]))[agent_id],
         items=await holon.overview.items((agent_id, id) for id in (*named, agent.message_goes_to)),
         open_items=[item for name in order for item in board[name].rows],
-        tasks=await holon.overview.tasks(lambda t: t.agent_id == agent_id and not t.ended_at, 10),
+        tasks=await holon.overview.tasks(agent_id, 10, ended=False),
         timers=[timer for timer in timers if timer.status == "active"],
-        children=[a for a in everyone.values() if a.identity.makers[-1:] == (agent_id,)],
+        children=[a for a in made if a.identity.makers[-1] == agent_id and a.status != "deleted"],
     )
 
 

@@ -9,25 +9,26 @@ from holon_bus import model_catalog, providers
 from holon_web.visit import Visitor
 
 router = APIRouter()
-SHOWN_ASKS, MOST_ASKS = 8, 200
+SHOWN_AGENTS, SHOWN_ASKS, MOST_ASKS = 12, 8, 200
 
 
 @router.get("/")
 async def home(visit: Visitor) -> Response:
     holon = visit.holon
     asks, board = await holon.overview.asks(SHOWN_ASKS), await holon.overview.board(8)
-    everyone = await holon.agents.list(2**31)
+    shown = (await holon.overview.roster(SHOWN_AGENTS)).rows
     unused = not any(column.total for column in board.values()) and not asks.total
-    if unused and visit.may_act and not any(agent.model for agent in everyone):
+    if unused and visit.may_act and not any(agent.model for agent in await holon.agents.list()):
         return await welcome(visit)
     named = [(ask.agent_id, ask.work_item_id) for ask in asks.rows]
-    named += [(agent.identity.agent_id, agent.current_work_item_id) for agent in everyone]
+    named += [(agent.identity.agent_id, agent.current_work_item_id) for agent in shown]
     today = sum((one.usage for one in await holon.usage.spendings(days=1)), Usage())
     return await visit.show(
         "home",
+        listed=shown,
         asks=asks,
         board=board,
-        spent=await visit.spent_today(),
+        spent=await visit.spent_today(shown),
         today=today,
         items=await holon.overview.items(named),
         reports=await holon.overview.reports(5),

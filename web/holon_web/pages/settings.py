@@ -13,7 +13,8 @@ from holon.records import HolonError
 from holon.settings import Transport
 from holon_bus import config_files, model_catalog, providers
 from holon_bus.server.embedded import is_embedded
-from holon_web.visit import Visit, Visitor
+from holon_web.rendering import PAGE_ROWS
+from holon_web.visit import PageNumber, Visit, Visitor
 
 router = APIRouter()
 _OF_MODELS = ("model", "models", "vision", "image_generation")
@@ -51,8 +52,9 @@ async def values(visit: Visitor) -> Response:
 
 
 @router.get("/settings/policy")
-async def policy(visit: Visitor) -> Response:
-    return await visit.show("policies")
+async def policy(visit: Visitor, page: PageNumber = 1) -> Response:
+    roster = await visit.holon.overview.roster(PAGE_ROWS, (page - 1) * PAGE_ROWS)
+    return await visit.show("policies", roster=roster, page=page)
 
 
 @router.get("/settings/notifications")

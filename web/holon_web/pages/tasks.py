@@ -5,7 +5,6 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from holon.records import HolonError
-from holon.work import Task
 from holon_web.rendering import PAGE_ROWS
 from holon_web.visit import PageNumber, Visitor
 
@@ -16,11 +15,8 @@ router = APIRouter()
 async def tasks(
     visit: Visitor, agent: str = "", item: str = "", all: bool = False, page: PageNumber = 1
 ) -> Response:
-    def keep(task: Task) -> bool:
-        owned = agent in ("", task.agent_id) and item in ("", task.work_item_id)
-        return owned and (all or task.background)
-
-    found = await visit.holon.overview.tasks(keep, PAGE_ROWS, (page - 1) * PAGE_ROWS)
+    skip = (page - 1) * PAGE_ROWS
+    found = await visit.holon.overview.tasks(item or agent, PAGE_ROWS, skip, foreground=all)
     return await visit.show("tasks", tasks=found, agent_id=agent, all=all, page=page)
 
 

@@ -1,6 +1,7 @@
 """Usage by day, agent and model, against budgets."""
 
 import math
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import date, timedelta
@@ -84,8 +85,9 @@ def _ceiling(tallest: float) -> float:
 
 async def _allowances(visit: Visit, unit: Unit) -> list[Allowance]:
     """Today's, of the agents that have used most."""
-    used = {id: _amount(usage, unit) for id, usage in (await visit.spent_today()).items()}
-    owners = [agent for agent in await visit.agents() if not agent.identity.makers]
+    everyone = (await visit.holon.overview.roster(sys.maxsize)).rows
+    owners = [agent for agent in everyone if not agent.identity.makers]
+    used = {id: _amount(usage, unit) for id, usage in (await visit.spent_today(owners)).items()}
     owners.sort(key=lambda agent: -used[agent.identity.agent_id])
     limits = {a.identity.agent_id: await _limit(visit, a, unit) for a in owners[:30]}
     return [Allowance(id, used[id], limit) for id, limit in limits.items()]

@@ -35,14 +35,13 @@ async def item(visit: Visitor, id: str, window: Annotated[Window, Query()]) -> R
     holon, item = visit.holon, await visit.holon.work.get(id)
     commits = visit.shared.stretches.of_item(item, window.before)
     asks = await holon.overview.asks(10_000, item.agent_id)
-    cited = set(item.report.task_ids if item.report else ())
     return await visit.show(
         "item",
         **await _heading(visit, item),
         window=window,
         stretch=await conversation.read(commits, window, item=item.id),
         asks=[ask for ask in asks.rows if ask.work_item_id == item.id],
-        tasks=await holon.overview.tasks(lambda t: t.work_item_id == item.id or t.id in cited, 12),
+        tasks=await holon.overview.evidence(item, 12),
     )
 
 

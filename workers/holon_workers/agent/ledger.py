@@ -3,12 +3,15 @@
 Calls that run side by side are each checked beforehand, so a limit can be passed by one call each.
 """
 
+from holon.agents import Agent
 from holon.budgets import first_reached
 from holon.exchange import Usage
 from holon.inputs import OverBudget
 from holon.policy import Bound
 from holon.state import State
+from holon.views import AgentView
 from holon.work import item_id
+from holon_bus import placings
 from holon_bus.bus import Bus, now
 
 
@@ -18,7 +21,7 @@ async def over_budget(bus: Bus, state: State) -> OverBudget | None:
     assert state.turn is not None
     chain = agent.chain(item_id(state.turn.thread))
     has_kin = bool(agent.bounds) or agent.made is not None
-    kin = [v for name, v in (await bus.agents.all()).items() if name != agent.id] if has_kin else []
+    kin = await _kin(bus, agent) if has_kin else []
     items = {item.id: item.usage for item in state.items.values()}
     for bound in agent.bounds:
         key = f"{bound.agent_id}.{bound.work_item_id}"
@@ -41,3 +44,13 @@ async def over_budget(bus: Bus, state: State) -> OverBudget | None:
         view.identity.agent_id == over.owner and view.status != "deleted" for view in kin
     )
     return OverBudget(over=over, tell=over.owner if is_there else agent.id)
+
+
+async def _kin(bus: Bus, agent: Agent) -> list[AgentView]:
+    """Its makers, and all that it or they have made."""
+    order, found = await bus.agents.ordered(placings.agents), dict[str, AgentView]()
+    for owner in (*agent.makers, agent.id):
+        found |= {v.identity.agent_id: v for v in order.rising("made by", owner)}
+    everyone = await bus.agents.all()
+    found |= {maker: everyone[maker] for maker in agent.makers if maker in everyone}
+    return [view for name, view in found.items() if name != agent.id]
