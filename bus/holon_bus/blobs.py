@@ -17,12 +17,29 @@ ENTRIES, CHUNKS = (f"$O.{layout.BLOBS}.{part}." for part in "MC")
 
 async def renew(connection: Connection, name: str) -> bool:
     """Whether the blob is there. If so it now counts as new."""
-    subject = ENTRIES + base64.urlsafe_b64encode(name.encode()).decode()
+    subject = _entry_subject(name)
     while (entry := await connection.last(STREAM, subject)) and not is_deleted(entry):
         with contextlib.suppress(Conflict):
             await connection.append(subject, entry.data, after=entry.seq, Nats_Rollup="sub")
             return True
     return False
+
+
+async def read(connection: Connection, name: str) -> bytes | None:
+    """From the leader. The object store's own get asks any replica, be it behind or dead."""
+    seen = 0
+    while (entry := await connection.last(STREAM, _entry_subject(name))) and not is_deleted(entry):
+        if entry.seq == seen:
+            break
+        fields, chunks, seq, seen = json.loads(entry.data), [], 0, entry.seq
+        for _ in range(fields["chunks"]):
+            if (chunk := await connection.next(STREAM, CHUNKS + fields["nuid"], seq)) is None:
+                break  # It was stored a second time meanwhile, and has a new entry.
+            chunks.append(chunk.data)
+            seq = chunk.seq
+        else:
+            return b"".join(chunks)
+    return None
 
 
 async def collect(connection: Connection, entry: Stored) -> None:
@@ -37,3 +54,7 @@ async def collect(connection: Connection, entry: Stored) -> None:
 
 def is_deleted(entry: Stored) -> bool:
     return bool(json.loads(entry.data).get("deleted"))
+
+
+def _entry_subject(name: str) -> str:
+    return ENTRIES + base64.urlsafe_b64encode(name.encode()).decode()

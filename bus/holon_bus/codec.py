@@ -96,10 +96,11 @@ class Codec:
     async def get_blob(self, name: str) -> bytes:
         if not (name.isascii() and name.isalnum()):
             raise Undecodable("its blob has no proper name")
-        try:
-            return (await self._with_store(lambda store: store.get(name))).data or b""
-        except NotFoundError:
-            raise Undecodable(f"the blob {name} is missing") from None
+        if (data := await blobs.read(self._connection, name)) is None:
+            raise Undecodable(f"the blob {name} is missing")
+        if hashlib.sha256(data).hexdigest() != name:
+            raise Undecodable(f"the blob {name} is damaged")
+        return data
 
     async def _with_store(self, use: Callable[[ObjectStore], Awaitable[T]]) -> T:
         try:

@@ -132,6 +132,10 @@ class Connection:
         self.on_reconnect: set[Callable[[], object]] = set()
         self._last_error = ""
 
+    @property
+    def in_cluster(self) -> bool:
+        return bool(self.nats._server_info.get("cluster"))
+
     async def dial(self, url: str, login: str | None, patience: float | None, **more: Any) -> None:
         """Connect, with the variables that start with `login`. Then it reconnects for ever.
 
@@ -240,18 +244,14 @@ class Connection:
 
     async def page(self, stream: str, subject: str, after: int) -> list[Stored]:
         """The next messages after a sequence, as many as one pull brings."""
-        name, inbox = uuid.uuid4().hex, self.nats.new_inbox()
-        config = {
-            "name": name,
-            "filter_subject": subject,
-            "deliver_policy": "by_start_sequence",
-            "opt_start_seq": after + 1,
-            "ack_policy": "none",
-            "mem_storage": True,
-            "num_replicas": 1,
-            "inactive_threshold": 10 * layout.NANOSECONDS,
-        }
-        await self.api(f"CONSUMER.CREATE.{stream}.{name}", stream_name=stream, config=config)
+        inbox = self.nats.new_inbox()
+        name = await self.reader(
+            stream,
+            filter_subject=subject,
+            deliver_policy="by_start_sequence",
+            opt_start_seq=after + 1,
+            inactive_threshold=10 * layout.NANOSECONDS,
+        )
         found: list[Stored] = []
         ended = asyncio.Event()
 
@@ -271,6 +271,21 @@ class Connection:
                     await ended.wait()
         await self.announce(f"$JS.API.CONSUMER.DELETE.{stream}.{name}", b"", inbox)
         return found
+
+    async def reader(self, stream: str, **config: Any) -> str:
+        """Makes a consumer that lasts while it is used, and returns its name.
+
+        A cluster puts it on a replica at random, for minutes also on one that has died.
+        """
+        patience = [0.5] * 4 + [1] * 6 if self.in_cluster else []
+        while True:
+            name = uuid.uuid4().hex
+            config |= {"name": name, "ack_policy": "none", "mem_storage": True, "num_replicas": 1}
+            endpoint = f"CONSUMER.CREATE.{stream}.{name}"
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(patience.pop(0) if patience else None):
+                    await self.api(endpoint, stream_name=stream, config=config)
+                    return name
 
     async def purge(self, stream: str, subject: str, below: int) -> None:
         await self.api(f"STREAM.PURGE.{stream}", filter=subject, seq=below)

@@ -37,8 +37,8 @@ async def set_up(connection: Connection) -> None:
             return await _bring_up_to_date(connection)
         except HolonError as error:
             passing = isinstance(error, Unreachable) or _number(error) in _PASSING
-            if not (passing and _in_cluster(connection)) or time.monotonic() > give_up:
-                raise _explained(error, _in_cluster(connection)) from None
+            if not (passing and connection.in_cluster) or time.monotonic() > give_up:
+                raise _explained(error, connection.in_cluster) from None
             if not told:
                 log.warning("Waiting for the cluster. %s", error.error)
             told = True
@@ -49,7 +49,7 @@ def replicas(connection: Connection) -> int:
     given = os.environ.get(REPLICAS, "").strip()
     if given not in ("", "1", "2", "3", "4", "5"):
         raise HolonError("invalid", f"{REPLICAS} is not a number from 1 to 5.")
-    return int(given or (3 if _in_cluster(connection) else 1))
+    return int(given or (3 if connection.in_cluster else 1))
 
 
 async def create_stream(connection: Connection, config: Config) -> None:
@@ -164,10 +164,6 @@ def _merged(base: Config, over: Config) -> Config:
         key: (base.get(key) or {}) | value if isinstance(value, dict) else value
         for key, value in over.items()
     }
-
-
-def _in_cluster(connection: Connection) -> bool:
-    return bool(connection.nats._server_info.get("cluster"))
 
 
 def _number(error: HolonError) -> int | None:

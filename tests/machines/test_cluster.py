@@ -1,11 +1,14 @@
 """Streams on a real cluster of three servers."""
 
 import asyncio
+import contextlib
+import os
 
 import pytest
 
 from holon_bus import layout
 from holon_bus.bus import Bus
+from holon_bus.connection import Unreachable
 from holon_bus.setup import stream_configs
 from support.cluster import Cluster
 from support.waiting import eventually
@@ -25,7 +28,11 @@ async def replicas_after_joining(url):
     return {info["config"]["num_replicas"] for info in infos}
 
 
-async def test_workers_that_join_during_the_first_election_make_three_replicas(cluster):
+async def test_workers_that_join_during_an_election_make_three_replicas(cluster):
+    for node in cluster.nodes:
+        node.kill()
+    for node in cluster.nodes:
+        node.start()
     joined = await asyncio.gather(*(replicas_after_joining(node.url) for node in cluster.nodes))
     assert joined == [{3}] * 3
 
@@ -51,3 +58,25 @@ async def test_single_replicas_are_raised_and_then_outlive_their_server(cluster,
     first.kill()
     async with Bus.connect(cluster.url) as bus:
         assert (await bus.connection.last(layout.JOURNAL, layout.journal("a"))).data == b"kept"
+
+
+async def test_bulk_reads_and_blobs_work_while_a_server_is_dead(cluster):
+    async with Bus.connect(cluster.url) as bus:
+        subject, data = layout.journal("a"), os.urandom(300_000)
+        for n in range(12):
+            await bus.connection.append(subject, b"%d" % n)
+        blob = await bus.codec.put_blob(data)
+        cluster.leader(layout.JOURNAL).kill()
+        for stream in (layout.JOURNAL, f"OBJ_{layout.BLOBS}"):
+            await asyncio.to_thread(cluster.leader, stream)
+
+        async def takes_consumers():
+            with contextlib.suppress(Unreachable):
+                return await bus.connection.reader(layout.JOURNAL)
+
+        await eventually(takes_consumers)
+        # The cluster would send a third of these to the dead server.
+        for _ in range(6):
+            assert await bus.codec.get_blob(blob) == data
+            found = await bus.connection.scan(layout.JOURNAL, subject)
+            assert [stored.data for stored in found] == [b"%d" % n for n in range(12)]

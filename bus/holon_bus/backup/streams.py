@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import uuid
 from collections.abc import AsyncIterator, Iterable
 from datetime import UTC, datetime, timedelta
 
@@ -68,7 +67,7 @@ def _from_leader(stream: str, stored: Stored) -> Message:
 async def _pull(connection: Connection, stream: str, after: int) -> list[Message]:
     """As many as come in an unbroken row. It may be a replica that answers, and so fewer."""
     found: list[Message] = []
-    name, inbox, ended = uuid.uuid4().hex, connection.nats.new_inbox(), asyncio.Event()
+    inbox, ended = connection.nats.new_inbox(), asyncio.Event()
 
     async def arrived(message: Msg) -> None:
         if message.reply and (meta := message.metadata).sequence.consumer == len(found) + 1:
@@ -78,10 +77,10 @@ async def _pull(connection: Connection, stream: str, after: int) -> list[Message
                 return
         ended.set()
 
-    config = {"name": name, "ack_policy": "none", "mem_storage": True, "num_replicas": 1}
-    start = {"deliver_policy": "by_start_sequence", "opt_start_seq": after + 1}
+    name = await connection.reader(
+        stream, deliver_policy="by_start_sequence", opt_start_seq=after + 1
+    )
     consumer = f"{stream}.{name}"
-    await connection.api(f"CONSUMER.CREATE.{consumer}", stream_name=stream, config=config | start)
     async with connection.listen(inbox, arrived):
         pull = json.dumps({"batch": _BULK, "max_bytes": _BULK_BYTES, "no_wait": True}).encode()
         await connection.announce(f"$JS.API.CONSUMER.MSG.NEXT.{consumer}", pull, inbox)

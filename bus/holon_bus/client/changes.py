@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
 from nats.aio.msg import Msg
@@ -109,17 +108,13 @@ async def _watch(
     async def on_message(message: Msg) -> None:
         heard(bucket, message)
 
-    stream, name, inbox = f"KV_{bucket}", uuid.uuid4().hex, connection.nats.new_inbox()
-    config = {
-        "name": name,
-        "deliver_subject": inbox,
-        "deliver_policy": "new",
-        "ack_policy": "none",
-        "mem_storage": True,
-        "num_replicas": 1,
-        "idle_heartbeat": HEARTBEAT_SECONDS * layout.NANOSECONDS,
-        "inactive_threshold": HEARTBEAT_SECONDS * layout.NANOSECONDS,
-    }
+    inbox, beat = connection.nats.new_inbox(), HEARTBEAT_SECONDS * layout.NANOSECONDS
     async with connection.listen(inbox, on_message):
-        await connection.api(f"CONSUMER.CREATE.{stream}.{name}", stream_name=stream, config=config)
+        await connection.reader(
+            f"KV_{bucket}",
+            deliver_subject=inbox,
+            deliver_policy="new",
+            idle_heartbeat=beat,
+            inactive_threshold=beat,
+        )
         yield
