@@ -206,6 +206,19 @@ async def test_events_go_only_once_routed_and_past_what_open_work_may_claim(stor
     assert (await store.state(layout.INDEX))["messages"] == 0
 
 
+async def test_large_events_count_with_their_blobs_which_go_after_them(store):
+    events = Client(store.bus).events
+    await store.limit(event_max_mb=1.5)
+    for n in range(8):
+        last = await events.publish("big", data=str(n) * 300_000)
+    await routed(store.bus)
+    for _ in range(4):
+        await store.sweep()
+    assert (await store.state(layout.EVENTS))["messages"] == 4
+    assert (await store.state(blobs.STREAM))["bytes"] < 1.5e6
+    assert (await events.get(last.seq)).data == "7" * 300_000
+
+
 async def exists(bus, name):
     try:
         return bool(await bus.codec.get_blob(name))
