@@ -113,7 +113,6 @@ configs:
       include common.conf
       jetstream { store_dir: "/data/single", sync_interval: always }
   cluster:
-    # One connection per route: with a pool, a server that started with the others can miss them.
     # A store of its own, since a server that joins a cluster drops the streams that it had alone.
     content: |
       include common.conf
@@ -121,7 +120,6 @@ configs:
       cluster {
         name: holon
         listen: "0.0.0.0:6222"
-        pool_size: -1
         authorization { user: route, password: "${HOLON_BUS_PASSWORD:-}" }
         routes: [
           "nats://route:${HOLON_BUS_PASSWORD:-}@nats:6222"

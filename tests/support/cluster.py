@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,6 +21,7 @@ class Node(OutsideBus):
     def __init__(self, folder: Path, port: int, route: int, routes: list[int]) -> None:
         super().__init__(folder)
         self.name, self.port, self.url = folder.name, port, f"nats://{HOST}:{port}"
+        self.data = folder
         self._server = type(self._server)(self._server.command, port, self.url)
         settings = {
             "server_name": self.name,
@@ -27,7 +29,6 @@ class Node(OutsideBus):
             "jetstream": {"store_dir": str(folder), "sync_interval": "always"},
             "cluster": {
                 "name": "holon",
-                "pool_size": -1,  # As in compose.yaml.
                 "listen": f"{HOST}:{route}",
                 "routes": [f"nats://{HOST}:{other}" for other in routes if other != route],
             },
@@ -39,8 +40,31 @@ class Node(OutsideBus):
         return self._process.pid if self._process else None
 
 
+async def form(servers, url: str) -> None:
+    """On a busy machine, a new 2.10 cluster now and then never finds all three of its peers."""
+    for _ in range(4):
+        connection, give_up = Connection(), time.monotonic() + 25
+        await connection.dial(url, None, 30)
+        try:
+            while time.monotonic() < give_up:
+                with contextlib.suppress(HolonError):
+                    await connection.api("STREAM.CREATE.PROBE", name="PROBE", num_replicas=3)
+                    await connection.api("STREAM.DELETE.PROBE")
+                    return
+                await asyncio.sleep(0.1)
+        finally:
+            await connection.close()
+        for server in servers:
+            server.kill()
+            for store in list(server.data.rglob("jetstream")):
+                shutil.rmtree(store)
+        for server in servers:
+            server.start()
+    raise TimeoutError("The cluster did not form.")
+
+
 class Cluster:
-    """Entering it starts the servers, and does not wait for their election."""
+    """Entering it starts the servers, and waits for their first election."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -55,6 +79,8 @@ class Cluster:
         try:
             for node in self.nodes:
                 node.start()
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(asyncio.run, form(self.nodes, self.url)).result()
         except BaseException:
             self.__exit__()
             raise

@@ -16,6 +16,7 @@ import yaml
 from holon_bus.home import Home
 from holon_bus.server.ports import free_port
 from support.bus import server_binary
+from support.cluster import form
 from support.host import stop_commands
 
 ROOT = Path(__file__).parents[2]
@@ -123,6 +124,11 @@ class Compose:
                     await self[needed].healthy()
                 container.start()
                 self._started.append(container)
+                if container.name == "nats-3":
+                    login = f"holon:{self.variables['HOLON_BUS_PASSWORD']}"
+                    await form(
+                        self._started, f"nats://{login}@127.0.0.1:{self.ports['nats', '4222']}"
+                    )
             for container in self.containers:
                 await container.healthy()
         except BaseException:
