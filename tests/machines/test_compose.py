@@ -45,6 +45,7 @@ def test_the_image_has_the_pinned_server():
 
 
 @pytest.mark.long
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("profile", ["", "cluster"])
 async def test_the_layout_works_as_plain_processes(tmp_path, unstarted, variables, profile):
     started = tmp_path / "workspace" / "started"

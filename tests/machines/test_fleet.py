@@ -39,6 +39,7 @@ def script(request):
     return say(" ".join(re.findall(r"ended-\w+", request.last)) or "Noted.")
 
 
+@pytest.mark.timeout(600)
 async def test_work_waits_for_its_host_and_every_role_drains(tmp_path, server, fleet):
     (token := tmp_path / "token").write_text("s3cret-token\n")
     started = tmp_path / "started"
