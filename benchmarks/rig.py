@@ -74,6 +74,7 @@ class Rig:
         for key, value in {
             "providers.bench": endpoint | {"base_url": model_url},
             "model.default": MODEL,
+            "model.max_concurrent_calls": 0,
             "github.api_url": NOWHERE,
             "bus.server_binary": str(find_server()),
         }.items():
@@ -122,10 +123,11 @@ class Rig:
                 self.end(name)
 
     @contextlib.asynccontextmanager
-    async def agent_worker(self, models: Models) -> AsyncIterator[AgentWorker]:
-        """A new one, with empty caches."""
+    async def agent_worker(self, models: Models | None) -> AsyncIterator[AgentWorker]:
+        """A new one, with empty caches. Without `models` it calls the model through litellm."""
         stop = asyncio.Event()
         async with Bus.connect(self.url) as bus, asyncio.TaskGroup() as group:
+            models = models or Models(self.home, bus)
             group.create_task((worker := AgentWorker(bus, self.home, models)).run(stop))
             yield worker
             stop.set()

@@ -6,7 +6,6 @@ import asyncio
 from benchmarks.model_server import model_server
 from benchmarks.probe import SLEEPERS, Figures, parser, probe, report
 from benchmarks.rig import TEXT, InstantModels, all_asleep, rig
-from holon_workers.agent.models import Models
 
 
 async def run(options: argparse.Namespace) -> Figures:
@@ -24,7 +23,7 @@ async def run(options: argparse.Namespace) -> Figures:
             models = InstantModels(holon.home, probe.step_started)
             async with (
                 holon.running("host", "router", "gateway") as client,
-                holon.agent_worker(models if options.model == "function" else Models(holon.home)),
+                holon.agent_worker(models if options.model == "function" else None),
             ):
                 await holon.put_to_sleep(client, range(SLEEPERS))
                 return await probe.measure(send, options, lambda: all_asleep(client))

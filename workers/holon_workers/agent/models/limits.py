@@ -20,11 +20,17 @@ LONGEST_REPLY = 32_000
 class Catalog:
     def __init__(self) -> None:
         self._from_ollama: dict[tuple[str, str], CatalogEntry] = {}
+        self._has_table = False
+        """Only the first look, which reads a large file, needs a thread."""
 
     async def entry(
         self, settings: Settings, model: str, endpoint: Endpoint | None
     ) -> CatalogEntry:
-        entry = await asyncio.to_thread(model_catalog.look_up, settings, model)
+        if self._has_table:
+            entry = model_catalog.look_up(settings, model)
+        else:
+            entry = await asyncio.to_thread(model_catalog.look_up, settings, model)
+            self._has_table = True
         if not (endpoint and endpoint.provider is OLLAMA and endpoint.transport is None):
             return entry
         key = (endpoint.base_url, model.partition("/")[2])

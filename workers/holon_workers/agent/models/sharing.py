@@ -69,8 +69,8 @@ class Sharing:
         return slots.taken(caller)
 
     async def run(self) -> None:
-        bus = self._bus
-        assert bus is not None
+        if (bus := self._bus) is None:
+            return
         bus.connection.on_reconnect.add(self._listen_first)
         try:
             async with bus.listen(SUBJECT, Beat, self._heard):
