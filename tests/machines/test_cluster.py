@@ -48,13 +48,14 @@ async def test_single_replicas_are_raised_and_then_outlive_their_server(cluster,
 
     async with Bus.connect(cluster.url) as bus:
 
-        async def copied():
-            info = await bus.connection.api(f"STREAM.INFO.{layout.JOURNAL}")
+        async def copied(stream):
+            info = await bus.connection.api(f"STREAM.INFO.{stream}")
             peers = info["cluster"].get("replicas", ())
             return [peer["current"] and not peer.get("lag") for peer in peers] == [True, True]
 
         await bus.connection.append(layout.journal("b"), b"later")
-        await eventually(copied)
+        for stream in stream_configs():
+            await eventually(lambda stream=stream: copied(stream))
     first.kill()
     async with Bus.connect(cluster.url) as bus:
         assert (await bus.connection.last(layout.JOURNAL, layout.journal("a"))).data == b"kept"
