@@ -95,9 +95,11 @@ class Senders:
             await self._heard(agent, burst, aside)
             if enough():
                 break
+        # As an event, the order to finish comes last. An operator's would pass events that are
+        # still unread, after a crash, and an item may be completed without reading those.
         while True:
             aside = self._set_aside[agent]
-            await self._heard(agent, [finish := await say("prompt", "finish")], aside)
+            await self._heard(agent, [finish := await say("event", "finish")], aside)
             if finish.number in self._model.heard:
                 break
         await self._completed(agent, item)
