@@ -49,6 +49,14 @@ class Request:
     """What must be summed up before it can be sent."""
 
 
+@dataclass(frozen=True)
+class Powers:
+    tools: tuple[ToolSpec, ...]
+    policy: Section
+    made_from: object
+    """Held, so that no other object gets the same `id`."""
+
+
 def _shown(talk: Conversation, round_: Round, opened: int | None) -> tuple[list[Entry], int]:
     return (entries := talk.round(round_, opened)), entries_size(entries)
 
@@ -59,6 +67,7 @@ class Context:
         self._system = prompt_file("system")
         self._policy = prompt_file("policy")
         self.archive = Archive(bus)
+        self._known_powers: LRUCache[tuple[int, ...], Powers] = LRUCache(256)
         self._rounds: LRUCache[object, tuple[list[Entry], int]] = LRUCache(
             CACHED_ROUND_BYTES, getsizeof=lambda shown: shown[1] + _ROUND_OVERHEAD
         )
@@ -81,9 +90,9 @@ class Context:
         opening = next((r.replied.opening for r in past if r.address == turn.opened), None)
 
         mcp = await self._mcp_tools(state, world, opening)
-        specs: tuple[ToolSpec, ...] = (*tools.specs(world, agent), *mcp.tools)
+        powers = self._powers(world, agent)
+        specs, policy = (*powers.tools, *mcp.tools), powers.policy
         own = self._system.replace("{agent_id}", state.agent_id)
-        policy = self._policy_section(agent)
         window = Window.of(limits, refused, fixed=size(own + policy.text) + tools_size(specs))
 
         shown = tuple(
@@ -141,10 +150,15 @@ class Context:
                 self._rounds[key] = shown
         return shown
 
-    def _policy_section(self, agent: Agent) -> Section:
-        rules = tuple(dict.fromkeys(rule for policy in agent.policies for rule in policy.rules))
-        text = as_toml(strictest(agent.policies).but(rules=rules), brief=True)
-        return Section(name="policy", text=self._policy + clip(text, POLICY_BYTES))
+    def _powers(self, world: World, agent: Agent) -> Powers:
+        """Kept by identity, which is cheap to compare: the same records stay the same objects."""
+        made_from = (world, *agent.policies)
+        if (powers := self._known_powers.get(key := tuple(map(id, made_from)))) is None:
+            rules = tuple(dict.fromkeys(rule for one in agent.policies for rule in one.rules))
+            text = as_toml(strictest(agent.policies).but(rules=rules), brief=True)
+            policy = Section(name="policy", text=self._policy + clip(text, POLICY_BYTES))
+            powers = self._known_powers[key] = Powers(tools.specs(world, agent), policy, made_from)
+        return powers
 
     async def _guidance(self, state: State, window: Window) -> Guidance:
         assert state.agent is not None
