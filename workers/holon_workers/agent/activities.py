@@ -39,16 +39,19 @@ class Activities:
 
     async def perform(self, state: State, lookup: AnyLookup | None, world: World) -> Result:
         """Never raises: whatever goes wrong is a result that the core knows how to report."""
+        waited = self.gate.is_taken  # Then `world` may be minutes old when the call begins.
         async with contextlib.nullcontext() if runs_alone(state) else self.gate.shared():
             while True:
                 try:
                     if lookup:
                         return await self._look_up(state, lookup)
+                    world = await self._bus.world() if waited else world
                     return await self.thinking.think(state, world)
                 except HostAbsent as error:
                     return HostAway(f"{error.error} Start its host worker.")
                 except Unreachable:
                     await asyncio.sleep(0.5)
+                    waited = True
                     continue
                 except HolonError as error:
                     text = str(error)

@@ -8,6 +8,7 @@ from cachetools import LRUCache
 from holon.events import Commit
 from holon.records import HolonError
 from holon_bus.bus import Bus
+from holon_bus.connection import Unreachable
 from holon_bus.journal import Loaded
 
 CACHED_COMMITS = 5000
@@ -44,8 +45,14 @@ class Archive:
         return name
 
     async def renew(self, *names: str | None) -> None:
-        for name in filter(None, names):
-            await self.put(await self.get(name))
+        """It waits for a bus that is away, since its caller holds a reply that is paid for."""
+        while True:
+            try:
+                for name in filter(None, names):
+                    await self.put(await self.get(name))
+                return
+            except Unreachable:
+                await asyncio.sleep(0.2)
 
     async def get(self, name: str) -> bytes:
         if (data := self._blobs.get(name)) is None:

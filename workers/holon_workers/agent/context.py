@@ -11,7 +11,7 @@ from holon import briefing, conversation, summaries, tools
 from holon.agents import Agent
 from holon.conversation import Conversation, Round
 from holon.events import Commit, Compacted, Opening, Shown
-from holon.exchange import Entry, ModelInfo, Prompt, ToolSpec
+from holon.exchange import Entry, ModelInfo, Prompt, Told, ToolSpec
 from holon.guidance import Guidance, PrepareHome, ReadGuidance, Section
 from holon.jobs import Query, Read
 from holon.mcp import ListMcpTools, McpTools
@@ -61,6 +61,12 @@ def _shown(talk: Conversation, round_: Round, opened: int | None) -> tuple[list[
     return (entries := talk.round(round_, opened)), entries_size(entries)
 
 
+def _memory(shown: tuple[list[Entry], int]) -> int:
+    """An image takes far more of it than of a model's window."""
+    images = (image for entry in shown[0] if isinstance(entry, Told) for image in entry.images)
+    return shown[1] + _ROUND_OVERHEAD + sum(len(image.data) for image in images)
+
+
 class Context:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
@@ -69,7 +75,7 @@ class Context:
         self.archive = Archive(bus)
         self._known_powers: LRUCache[tuple[int, ...], Powers] = LRUCache(256)
         self._rounds: LRUCache[object, tuple[list[Entry], int]] = LRUCache(
-            CACHED_ROUND_BYTES, getsizeof=lambda shown: shown[1] + _ROUND_OVERHEAD
+            CACHED_ROUND_BYTES, getsizeof=_memory
         )
 
     async def request(

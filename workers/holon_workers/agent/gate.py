@@ -11,6 +11,10 @@ class Gate:
         self._alone: object | None = None
         self._changed = asyncio.Event()
 
+    @property
+    def is_taken(self) -> bool:
+        return self._alone is not None
+
     @contextlib.asynccontextmanager
     async def shared(self) -> AsyncIterator[None]:
         await self._until(lambda: self._alone is None)

@@ -135,6 +135,7 @@ class Runner:
         arrivals, world = await asyncio.gather(self._read_lanes(), self._bus.unheld_world())
         results = {want: task.result() for want, task in self._running.items() if task.done()}
         self._bells.leave_unreadable(self._claim.bell if self._claim else None)
+        self._bells.ack_covered(self._state)  # What is left, a new claim can name.
         if not self._bells:
             return
         if arrivals or results or self._claim is None:

@@ -1,0 +1,149 @@
+"""An agent worker in the test's own process, on a bare bus, caught between two awaits."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from holon.conversation import Conversation, Round
+from holon.events import Replied
+from holon.exchange import Call, CallResult, ModelInfo, Reply
+from holon.guidance import Guidance
+from holon.jobs import Outcome, Read
+from holon.messages import Attachment
+from holon.settings import Settings
+from holon.state import Claim
+from holon.step import Step
+from holon.window import Window
+from holon.world import World
+from holon_bus import layout
+from holon_bus.bus import now
+from holon_bus.client import Client
+from holon_bus.connection import Stored, Unreachable
+from holon_bus.home import Home
+from holon_workers.agent.context import CACHED_ROUND_BYTES
+from holon_workers.agent.models import Models
+from holon_workers.agent.runner import BELLS_IN_A_CROWD, Nudge, Runner, StillHeld
+from holon_workers.agent.worker import AgentWorker
+from support import watch
+from support.bus import OutsideBus
+from support.waiting import eventually
+
+
+class HeldModels(Models):
+    """Each call is noted, and answered once `may_reply` is set."""
+
+    def __init__(self, home):
+        super().__init__(home)
+        self.called, self.may_reply = [], asyncio.Event()
+
+    async def describe(self, settings, model=None):
+        return ModelInfo()
+
+    async def complete(self, prompt, settings, **_):
+        self.called.append(settings.model.default)
+        await self.may_reply.wait()
+        return Reply(model="a/1", text="OK.")
+
+
+def using(model):
+    return Settings.model_validate({"model": {"default": model}})
+
+
+@pytest.fixture
+async def here(tmp_path):
+    async def guide(_):
+        return Outcome(data=Guidance(agent_home="/home").model_dump())
+
+    with OutsideBus(tmp_path / "bus") as server:
+        async with (
+            Client.connect(server.url) as client,
+            client.bus.answering(layout.host_reads("local"), Read, guide),
+        ):
+            await client.bus.publish_settings(using("a/1"))
+            client.models = HeldModels(home := Home(tmp_path / "home"))
+            worker = AgentWorker(client.bus, home, client.models)
+            client.activities = worker._activities
+            client.working = asyncio.create_task(worker.run(asyncio.Event()))
+            try:
+                await client.agents.create("main")
+                yield client
+            finally:
+                await end(client.working)
+
+
+async def end(task):
+    task.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await task
+
+
+async def test_a_reply_is_not_asked_for_again_because_the_bus_was_away(here, monkeypatch):
+    await here.agents.prompt("main", "Hello.")
+    await eventually(lambda: here.models.called)
+    put_blob, failures = here.bus.codec.put_blob, [Unreachable()]
+
+    async def fails_once(data):
+        if failures:
+            raise failures.pop()
+        return await put_blob(data)
+
+    monkeypatch.setattr(here.bus.codec, "put_blob", fails_once)
+    here.models.may_reply.set()
+    await watch.brief(here, "main", "OK.")
+    assert (here.models.called, failures) == (["a/1"], [])
+
+
+async def test_a_call_that_waited_for_a_suspect_uses_the_settings_of_now(here):
+    async def has_a_turn():
+        return (await here.bus.agents.get("main")).status == "running"
+
+    await here.activities.gate.enter_alone(suspect := object())
+    await here.agents.prompt("main", "Hello.")
+    await eventually(has_a_turn)
+    await here.bus.publish_settings(using("b/2"))
+    here.activities.gate.leave(suspect)
+    await eventually(lambda: here.models.called)
+    assert here.models.called == ["b/2"]
+
+
+async def test_a_takeover_that_is_left_with_spent_bells_acks_them(here):
+    for n in range(BELLS_IN_A_CROWD + 1):
+        await here.agents.prompt("main", f"Message {n}.")
+    bus, last = here.bus, await here.bus.connection.end(layout.INBOX)
+
+    async def all_admitted():
+        return (await bus.journal.load("main")).state.covers("operator", last)
+
+    await eventually(all_admitted)
+    await end(here.working)
+    state = (await bus.journal.load("main")).state
+    step = Step(state, now(), "dead", World())
+    await bus.journal.append(state, step.commit(Claim(worker="dead", id="dead", bell=1)))
+    runner, spent = Runner(bus, here.activities, "new", "main", None, lambda: 0), []
+
+    def ring(seq):
+        return runner.ring("operator", Stored("", seq, b""), crowded=True)
+
+    async def flood(_):
+        spent.extend(ring(seq) for seq in range(2, last + 1))
+        return StillHeld(held=False)
+
+    async with bus.answering(layout.claims("dead"), Nudge, flood):
+        claims_bell = ring(1)
+        await runner.run()
+    assert claims_bell.result() == layout.ACK_WAIT
+    assert {bell.result() for bell in spent} == {None, layout.ACK_WAIT}
+
+
+async def test_cached_rounds_count_the_bytes_of_their_images(here):
+    context, image = here.activities.thinking.context, bytes(CACHED_ROUND_BYTES // 8)
+    talk = Conversation({}, Window(500_000, 0), "/home", {"blob": image})
+    picture = Attachment(name="a.png", media_type="image/png", size=len(image), blob="blob")
+    result = CallResult(call_id="c", name="ViewImage", text="", attachments=(picture,))
+    reply = Reply(model="a/1", calls=(Call(id="c", name="ViewImage", arguments="{}"),))
+    replied = Replied(thread="general", turn_id="t", reply=reply)
+    for address in range(20):
+        context._shown_before("main", talk, Round(address, replied, {"c": result}), None)
+    kept = [entries[-1].images[0].data for entries, _ in context._rounds.values()]
+    assert 0 < sum(map(len, kept)) <= CACHED_ROUND_BYTES
