@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import json
 import os
 import re
 import ssl
@@ -12,6 +13,7 @@ from urllib.parse import unquote
 import nats.errors
 
 from holon.records import HolonError
+from holon_bus.config_files import trim_secret
 
 BUS = "HOLON_BUS"
 _WAYS = ("PASSWORD", "TOKEN", "NKEY", "CREDS")
@@ -126,7 +128,7 @@ class _Secret:
         if os.environ.get(in_file := f"{name}_FILE"):
             if value:
                 raise _wrong(f"Both {name} and {in_file} are set. Keep one.")
-            name, value = in_file, _read(in_file).strip()
+            name, value = in_file, trim_secret(_read(in_file))
         if self._form:
             value = found[0] if (found := self._form.search(value)) else ""
         if not value:
@@ -155,8 +157,7 @@ def _read(name: str) -> str:
         # The value is not shown: it may be the secret itself, put in the wrong variable.
         hint = "" if _path(name).is_absolute() else " Give an absolute path."
         raise _wrong(f"Cannot read the file in {name}: {error.strerror}.{hint}") from None
-    wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def _wrong(text: str) -> HolonError:

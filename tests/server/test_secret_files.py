@@ -1,0 +1,14 @@
+"""A mounted secret is the same however its file was saved."""
+
+import pytest
+
+from holon_bus import access
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["{}", " \t{} \r\n\r\n", "{}\u200b\r\n\x1a"])
+def test_every_form_gives_the_same_secret(encoding, text, tmp_path, monkeypatch):
+    (file := tmp_path / "secret").write_bytes(text.format("sk-abc123").encode(encoding))
+    monkeypatch.delenv("HOLON_BUS_PASSWORD", raising=False)
+    monkeypatch.setenv("HOLON_BUS_PASSWORD_FILE", str(file))
+    assert access.secret("HOLON_BUS_PASSWORD") == "sk-abc123"
