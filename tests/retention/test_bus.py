@@ -206,6 +206,27 @@ async def test_events_go_only_once_routed_and_past_what_open_work_may_claim(stor
     assert (await store.state(layout.INDEX))["messages"] == 0
 
 
+async def test_an_early_event_stays_until_its_route_has_been_added(store, monkeypatch):
+    bus, main = store.bus, await store.agent()
+    await store.limit(event_max_count=10)
+    await main.open_item("Has yet to say what it waits for")
+    for resource in ("deploy:a", *(f"noise:{n}" for n in range(20))):
+        await Client(bus).events.publish(resource)
+    await routed(bus)
+    add = bus.routes.add
+
+    async def add_after_a_pass(*args):
+        await store.sweep()
+        await add(*args)
+
+    monkeypatch.setattr(bus.routes, "add", add_after_a_pass)
+    await main.reply(SLEEP)
+    assert await bus.connection.last(layout.INBOX, layout.lane("main", "events"))
+    await bus.connection.api(f"STREAM.PURGE.{layout.INBOX}")
+    await store.sweep()
+    assert (await store.state(layout.EVENTS))["messages"] == 9
+
+
 async def test_large_events_count_with_their_blobs_which_go_after_them(store):
     events = Client(store.bus).events
     await store.limit(event_max_mb=1.5)

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
+from holon.effects import AddRoute
 from holon.inputs import Input
 from holon.outside import Fate
 from holon.state import State
@@ -83,7 +84,13 @@ class Events:
         with contextlib.suppress(Undecodable):
             view = await self._bus.codec.fields(record.data)
             if view["pending"] or view["open_work_items"] or view["status"] != "idle":
-                claim = min(claims((await self._bus.journal.load(agent_id)).state), default=None)
+                loaded = await self._bus.journal.load(agent_id)
+                found = list(claims(loaded.state))
+                # The record is written after the effects, so these have yet to read the index.
+                if loaded.head and view["commit_seq"] < loaded.state.seq:
+                    routes = (e for e in loaded.head.effects if isinstance(e, AddRoute))
+                    found += [(route.after_seq, route.thread) for route in routes]
+                claim = min(found, default=None)
         self._claims.pop(agent_id, None)
         self._claims |= {agent_id: claim} if claim else {}
 
