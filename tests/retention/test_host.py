@@ -1,6 +1,7 @@
 """What a host drops of its own files."""
 
 import time
+from pathlib import Path
 
 from holon.jobs import Outcome, ReadOutput, WriteFile
 from holon_bus.layout import DAY
@@ -64,7 +65,7 @@ async def test_trash_scratch_and_mirrors_go_but_not_a_reports_files_or_a_mirror_
     await author.reply(call("CompleteWorkItem", report="Written."))
     needed = discard(home, written.parent)
     discard(home, home.agent_home("other"))
-    home.folder("tmp", "left-over")
+    home.folder("tmp", "tmpleft0ver")
     for name in ("idle", "busy"):
         (home.folder("cache", "github", name) / "HEAD").touch()
         (home.path / "cache/github" / f"{name}.lock").touch()
@@ -78,3 +79,17 @@ async def test_trash_scratch_and_mirrors_go_but_not_a_reports_files_or_a_mirror_
     async with locked(home.path / "cache/github/busy.lock"):
         await sweep(store, days=31)
     assert left() == [needed, home.path / "cache/github/busy/HEAD"]
+
+
+async def test_what_holon_did_not_make_stays(store, tmp_path):
+    """HOLON_HOME may be a folder with other uses, and its tmp/ a link to a shared one."""
+    theirs = ("tmp/draft.txt", "trash/old-tax-return", "jobs/acme/cv.pdf", "spool/mail/inbox")
+    for name in theirs:
+        (store.home.folder(*Path(name).parent.parts) / Path(name).name).touch()
+    await sweep(store, days=400)
+    assert [name for name in theirs if not (store.home.path / name).exists()] == []
+
+    (shared := (store.home.path / "tmp").rename(tmp_path / "shared") / "tmpn0t0ur5_").touch()
+    (store.home.path / "tmp").symlink_to(shared.parent)
+    await sweep(store, days=400)
+    assert shared.exists()

@@ -1,4 +1,7 @@
-"""The host's own retention, and its account of what uses its disk."""
+"""The host's own retention, and its account of what uses its disk.
+
+Only names that Holon gives are swept, since a home's folders may have other uses.
+"""
 
 import asyncio
 import contextlib
@@ -69,7 +72,7 @@ async def serve(bus: Bus, home: Home, host: str) -> AsyncIterator[Handlers]:
 async def sweep(bus: Bus, home: Home, at: float) -> None:
     limits = (await bus.unheld_world()).settings.storage
     await _sweep_spools(bus, home, limits, at)
-    for path in list(home.path.glob("trash/*")):
+    for path in list(home.path.glob("trash/*-????????T??????-????")):
         if at - _discarded_at(path) > limits.trash_days * DAY and not await _is_evidence(bus, path):
             await bus.unheld_world()
             await asyncio.to_thread(_remove, path)
@@ -105,7 +108,7 @@ async def _sweep_spools(bus: Bus, home: Home, limits: StorageSettings, at: float
 
 
 def _ended(home: Home, at: float) -> Iterator[_Ended]:
-    for path in home.path.glob("spool/*"):
+    for path in home.path.glob("spool/task_*"):
         spool = Spool(path)
         with contextlib.suppress(OSError):
             if at - _changed(path / "needed") < ASK_AGAIN_DAYS * DAY:
@@ -143,7 +146,10 @@ async def _is_evidence(bus: Bus, path: Path) -> bool:
 
 
 def _sweep_files(home: Home, limits: StorageSettings, at: float) -> None:
-    for pattern, days in (("jobs/*/*", MARKER_DAYS), ("tmp/*", SCRATCH_DAYS)):
+    ages = {"jobs/*/job_*": MARKER_DAYS, "jobs/*/task_*": MARKER_DAYS}
+    if not (home.path / "tmp").is_symlink():  # Other programs name theirs the same way.
+        ages["tmp/tmp????????"] = SCRATCH_DAYS
+    for pattern, days in ages.items():
         for path in home.path.glob(pattern):
             if at - _changed(path) > days * DAY:
                 _remove(path)
