@@ -25,7 +25,7 @@ from holon.settings import Settings
 from holon.state import State
 from holon.views import agent_view
 from holon_bus import layout
-from holon_bus.backup import hosts, streams, taking
+from holon_bus.backup import hosts, standstill, streams, taking
 from holon_bus.backup.archive import opened
 from holon_bus.backup.restoring import Restoring, check, make_room
 from holon_bus.backup.taking import Backup
@@ -145,6 +145,27 @@ async def test_sequences_are_kept_and_jobs_are_withdrawn(bus, home, tmp_path):
     answers = {i.body.job_id: i.body.outcome for i in inbox if isinstance(i.body, JobDone)}
     assert answers["task_1"].output.ending.status == "interrupted"
     assert "unknown" in answers["job_2"].text and not answers["job_2"].ok
+
+
+async def test_a_full_lane_gets_its_answers_once_there_is_room(home, tmp_path, monkeypatch):
+    async def loop():
+        resumed.append(await stored(new, layout.INBOX))
+
+    monkeypatch.setitem(layout.STREAMS[layout.INBOX], "max_msgs_per_subject", 3)
+    lane, resumed = layout.lane("a", "tasks"), []
+    async with new_bus(tmp_path / "old") as old, new_bus(tmp_path / "new") as new:
+        job = Job(id="task_1", agent_id="a", action=RunCommand(cmd="true"))
+        await commit(old, "a", SendJob(host="local", job=job))
+        for _ in range(3):
+            await old.connection.append(lane, b"unread")
+        await put_back(await take(old, home, without_hosts=["local"]), new)
+        assert await stored(new, layout.INBOX) == await stored(old, layout.INBOX)
+        await new.change_world(paused=False)
+        waiting = asyncio.create_task(standstill.once_resumed(new, loop))
+        await new.connection.api(f"STREAM.PURGE.{layout.INBOX}", filter=lane)
+        await asyncio.wait_for(waiting, 60)
+        told = [(await new.codec.decode(Input, m.data)).body.kind for m in resumed[0]]
+    assert told == ["restored", "job_done"]
 
 
 @pytest.mark.long
@@ -272,6 +293,15 @@ async def test_odd_files_are_copied_or_named(bus, home, tmp_path):
     assert (copy / "in").readlink() == copy / "run" and os.access(copy / "run", os.X_OK)
     assert (copy / "out").readlink() == home.path / "credentials.json"
     assert host.notes == ("agents/a/pipe is no file, folder or link, and was left out",)
+
+
+def test_output_keeps_the_age_of_its_ending(home):
+    """Retention counts from that, and a server may have started long before."""
+    for name, at in (("agent", 1000), ("ending", 5000)):
+        (file := home.folder("spool", "task_1") / name).touch()
+        os.utime(file, (at, at))
+    with tarfile.open(fileobj=io.BytesIO(b"".join(iter(host_part.Copy(home).read, b"")))) as tar:
+        assert tar.getmember("spool/task_1/ending").mtime == 5000
 
 
 def test_a_file_that_shrinks_while_it_is_read_is_named(home):

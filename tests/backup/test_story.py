@@ -1,9 +1,14 @@
 """A backup of a busy Holon, restored and finished in another home."""
 
 import asyncio
+import os
 import stat
+import subprocess
+import sys
 import zipfile
+from pathlib import Path
 
+import psutil
 import pytest
 
 from holon.inputs import Schedule
@@ -11,6 +16,7 @@ from holon.jobs import RunCommand
 from holon.policy import Policy, Rule
 from holon_bus.client import Client
 from holon_bus.config_files import set_profile
+from holon_gateways.daemon.endpoint import is_locked
 from support import watch
 from support.scripted_model import call, say
 from support.system import System
@@ -175,3 +181,48 @@ async def test_a_stopped_home_with_its_keys(holon, second, tmp_path):
             return (await new.timers.list("main"))[0].fire_count > fired + 1
 
         await eventually(fires_again)
+
+
+@pytest.fixture
+def system(tmp_path):
+    with System(tmp_path) as system:
+        yield system
+
+
+async def kill_when(system, half_way, *args):
+    """Returns once the servers that the command started have gone too."""
+    command = [sys.executable, "-m", "holon_gateways.cli", *map(str, args)]
+    with subprocess.Popen(command, env=system.env, stdin=subprocess.DEVNULL) as process:
+        try:
+            await eventually(half_way)
+            started = psutil.Process(process.pid).children(recursive=True)
+        finally:
+            process.kill()
+    assert process.returncode == -9 and started
+
+    def is_gone(child):
+        try:
+            return not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    await eventually(lambda: all(map(is_gone, started)) and not is_locked(system.home))
+
+
+@pytest.mark.long
+async def test_a_killed_restore_and_a_killed_backup_are_run_again(system, tmp_path):
+    first, file = Path(__file__).with_name("format-1.backup"), tmp_path / "holon.backup"
+    home = system.home.path
+    await kill_when(system, (home / "restoring/bus/jetstream").exists, "restore", first)
+    assert "has not finished" in system.cli("backup", file, check=False).stderr
+    system.cli("restore", first)
+
+    (home / "agents/main/large").write_bytes(os.urandom(20_000_000))
+    file.write_bytes(b"the one before")
+
+    def is_writing():
+        return any(draft.stat().st_size for draft in tmp_path.glob(".holon-*"))
+
+    await kill_when(system, is_writing, "backup", file, "--force")
+    assert file.read_bytes() == b"the one before"
+    assert system.json("backup", file, "--force")["agents"] == ["main"]

@@ -94,6 +94,7 @@ class Restoring:
         self._bus, self._archive, self._manifest = bus, archive, archive.manifest
         self._jobs: dict[str, Job] = {}
         self._world = World()
+        self._owed: list[tuple[str, Input]] = []
 
     async def load(self, new_homes: dict[str, str]) -> list[Unknown]:
         """`new_homes` is by host. No agent takes a step on this bus before `finish`."""
@@ -113,7 +114,8 @@ class Restoring:
 
     async def finish(self) -> None:
         await self._bus.change_world(**dict(self._world.but(paused=True, held_until=None)))
-        await standstill.marks(self._bus).put(standstill.KEY, Restore(stage="finished"))
+        mark = Restore(stage="finished", owed=tuple(self._owed))
+        await standstill.marks(self._bus).put(standstill.KEY, mark)
 
     async def _load(self, stream: str) -> None:
         connection, last = self._bus.connection, self._manifest.streams[stream].last_seq
@@ -140,6 +142,9 @@ class Restoring:
             return False
         if message.subject == _WORLD:
             self._world = await self._bus.codec.decode(World, message.data)
+        if message.subject == _MARK:  # The original may itself have just been restored.
+            mark = await self._bus.codec.decode(Restore, message.data) if message.data else None
+            self._owed = list(mark.owed if mark else ())
         return not (message.subject in (_WORLD, _MARK) or message.subject.startswith(_OWNERS))
 
     def _withdraw(self, job: Job) -> bool:
@@ -230,4 +235,9 @@ class Restoring:
         given = Input(
             id=uuid.uuid4().hex, created_at=now(), origin=RUNTIME, events_seq=seq, body=body
         )
-        await self._bus.send(agent_id, given)
+        try:
+            await self._bus.send(agent_id, given)
+        except HolonError as error:
+            if error.code != "busy":
+                raise
+            self._owed.append((agent_id, given))

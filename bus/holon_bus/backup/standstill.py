@@ -7,8 +7,10 @@ through one, and after a restore they could repeat or disturb what the original 
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Literal
 
+from holon.inputs import Input
 from holon.records import HolonError, Record
 from holon_bus.buckets import Bucket
 from holon_bus.bus import Bus
@@ -18,6 +20,8 @@ KEY = "restore"
 
 class Restore(Record):
     stage: Literal["unfinished", "finished"]
+    owed: tuple[tuple[str, Input], ...] = ()
+    """What the restore has to tell agents whose lanes were full."""
 
 
 def marks(bus: Bus) -> Bucket[Restore]:
@@ -27,11 +31,18 @@ def marks(bus: Bus) -> Bucket[Restore]:
 async def once_resumed(bus: Bus, loop: Callable[[], Awaitable[None]]) -> None:
     """Run the loop, which on a system that was not just restored is at once."""
     while True:
-        with contextlib.suppress(HolonError):  # The bus is away.
+        with contextlib.suppress(HolonError):  # The bus is away, or a lane is still full.
             if (mark := await marks(bus).get(KEY)) is None:
                 break
+            for agent_id, given in mark.owed:
+                await bus.send(agent_id, given)
+                await marks(bus).change(KEY, partial(_without, given))
             if mark.stage == "finished" and not (await bus.world()).paused:
                 await marks(bus).change(KEY, lambda _: None)
                 break
         await asyncio.sleep(0.2)
     await loop()
+
+
+def _without(sent: Input, mark: Restore | None) -> Restore | None:
+    return mark and mark.but(owed=tuple(one for one in mark.owed if one[1].id != sent.id))

@@ -136,7 +136,7 @@ class Copy:
         status = (folder / "agent").stat()
         for name in _SPOOL_FILES:
             if (data := spool.get(name)) is not None:
-                yield from _member(f"{path}/{name}", status, len(data), [data])
+                yield from _member(f"{path}/{name}", (folder / name).stat(), len(data), [data])
         for start, end in spool.segments():
             reads = ((at, spool.output(at, PIECE_BYTES)) for at in range(start, end, PIECE_BYTES))
             parts = (data if found == at else b"" for at, (found, data) in reads)
