@@ -74,7 +74,7 @@ def apply(state: State, event: ev.AnyEvent) -> None:
             _spend(state, event)
         case ev.TakenOver():
             state.crashes = event.crashes
-            _change(state, event.thread, suspect=event.suspect)
+            _change(state, event.thread, suspect=event.suspect, crashed_at=state.seq)
         case ev.TurnStarted():
             thread = event.thread
             state.turn = Turn(id=event.turn_id, home=thread, thread=thread, started=state.seq)
@@ -252,7 +252,7 @@ def _reply(state: State, turn: Turn, event: ev.Replied) -> None:
         began=began,
         rounds=thread.rounds + 1,
         streak=thread.streak + 1,
-        suspect=thread.suspect and bool(unread),
+        suspect=thread.suspect and any(u.address < thread.crashed_at for u in unread),
     )
     state.turn = turn.but(
         rounds=turn.rounds + 1,

@@ -96,6 +96,8 @@ class Thread(Record):
     todos_pointed_out: bool = False
     suspect: bool = False
     """Workers keep dying on it, so its messages are tried alone, one at a time."""
+    crashed_at: int = 0
+    """The address of its latest takeover. Messages that came after that are not in doubt."""
 
     @property
     def is_due(self) -> bool:

@@ -238,3 +238,16 @@ def test_a_run_ends_as_its_work_does():
     desk.say("Yes")
     desk.reply(call("CompleteWorkItem", report="Done"))
     assert (run_status(desk.state, run), desk.state.exists) == ("completed", False)
+
+
+def test_only_the_messages_that_were_there_at_the_crashes_are_tried_alone():
+    desk = Desk()
+    desk.enqueue("first")
+    desk.enqueue("second")
+    desk.step(holder_died=True)
+    desk.step(holder_died=True)
+    for text in ("third", "fourth", "fifth"):
+        desk.enqueue(text)
+    for _ in range(3):
+        desk.reply(text="Read.")
+    assert [len(event.shown) for event in desk.events(ev.Replied)] == [1, 1, 3]
