@@ -156,7 +156,7 @@ def _words(text: str) -> list[str]:
 
 def _unwrapped(words: list[str]) -> Iterator[list[str]]:
     """The command without its variables, its folder, git's own options, or a wrapper like sudo."""
-    start = next((n for n, word in enumerate(words) if not re.match(r"\w+=", word)), 0)
+    start = next((n for n, word in enumerate(words) if not re.match(r"\w+\+?=", word)), 0)
     wrapped = posixpath.basename(words[start]) in _WRAPPERS
     # Which of a wrapper's options take values is unknown, so each later word may be the command.
     for first in range(start, min(start + 12, len(words)) if wrapped else start + 1):
@@ -169,5 +169,6 @@ def _unwrapped(words: list[str]) -> Iterator[list[str]]:
 def _inner_script(words: list[str]) -> str | None:
     if words[0] == "eval":
         return " ".join(words[1:])
+    words = [word for word in words if word != "--"] or words
     flags = (n for n, word in enumerate(words[:-1]) if re.fullmatch(r"-\w*c\w*", word))
     return words[flag + 1] if words[0] in _SHELLS and (flag := next(flags, 0)) else None

@@ -34,6 +34,8 @@ def actions(script, *rules):
         "sudo -u me env A=1 /usr/bin/git push",
         "timeout 5 git -C repo -c a=b --no-pager push",
         "bash -lc 'make; git push'",
+        "bash -c -- 'git push'",
+        "PATH+=:bin git push",
         "eval git push",
         "git \\\n push",
         "cat <<EOF\n$(git push)\nEOF",

@@ -3,7 +3,11 @@ import re
 
 import pytest
 
-from support.library import skill, write
+from holon.guidance import PrepareHome, ReadGuidance
+from holon_workers.host.guidance import read_guidance
+from holon_workers.host.paths import Place
+from support.library import BORN, skill, write
+from support.waiting import eventually
 
 ORDER = ["home", "user", "role", "workspace", "skills", "operator_memory", "self_memory", "notes"]
 
@@ -122,3 +126,19 @@ async def test_many_skills_lose_their_descriptions_before_their_names(site):
         text = (await site.sections(limit=limit))["skills"]
         assert (text.count("/SKILL.md"), "Long." in text) == (40, described)
         assert str(site.shared) in text
+
+
+async def test_kept_guidance_follows_a_workspace_whose_link_is_moved(site):
+    async def kept():
+        place = Place(site.home, "main", str(site.workspace))
+        return await read_guidance(place, query) is await read_guidance(place, query)
+
+    query = ReadGuidance(home=PrepareHome(born=BORN), limit=20_000)
+    site.workspace.rmdir()
+    for name in ("first", "second"):
+        write(site.source / name / "AGENTS.md", f"Text of the {name}.")
+    for name in ("first", "second"):
+        site.workspace.unlink(missing_ok=True)
+        site.workspace.symlink_to(site.source / name)
+        await eventually(kept)
+        assert f"Text of the {name}." in (await site.sections())["workspace"]

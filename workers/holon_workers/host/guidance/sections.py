@@ -47,8 +47,10 @@ def gather(place: Place, limit: int, problems: list[str]) -> list[Section]:
 
 
 def workspace_of(place: Place, problems: list[str]) -> Path | None:
-    with texts.skipping(problems):
-        return place.directory(".") if place.root else None
+    if place.root:
+        stamps.note(Path(place.root))  # It may be a link, and what is read is named by its target.
+        with texts.skipping(problems):
+            return place.directory(".")
     return None
 
 
