@@ -161,7 +161,8 @@ def given_token(token: str | None, token_file: Path | None) -> str | None:
         return token
     if token is not None:
         raise typer.BadParameter("Give --token or --token-file, not both.")
-    return token_file.read_text(encoding="utf-8-sig", errors="replace").strip()
+    data = token_file.read_bytes()
+    return data.decode(json.detect_encoding(data), errors="replace").strip()
 
 
 def _connect(
