@@ -96,27 +96,28 @@ def stream_configs() -> dict[str, Config]:
 
 
 async def _bring_up_to_date(connection: Connection) -> None:
-    wanted, found = stream_configs(), await _present(connection)
+    wanted, (found, silent) = stream_configs(), await _present(connection)
+    # One with no leader is not described. It is there, and the others tell the format.
+    if silent & wanted.keys() and not found.keys() & wanted.keys():
+        raise Unreachable(f"The stream {min(silent & wanted.keys())}")
     for name in wanted.keys() & found.keys():
         _check_format(found[name])
     for name, config in wanted.items():
         if name in found:
             await update_stream(connection, found[name], config)
-        else:
+        elif name not in silent:
             await create_stream(connection, config)
 
 
-async def _present(connection: Connection) -> dict[str, Config]:
-    found: dict[str, Config] = {}
+async def _present(connection: Connection) -> tuple[dict[str, Config], set[str]]:
+    found, silent = dict[str, Config](), set[str]()
     while True:
-        page = await connection.api("STREAM.LIST", offset=len(found))
-        # A stream with no leader is not described, so its format is not known.
-        if silent := stream_configs().keys() & set(page.get("missing") or ()):
-            raise Unreachable(f"The stream {min(silent)}")
+        page = await connection.api("STREAM.LIST", offset=len(found) + len(silent))
         streams = page["streams"] or ()
         found |= {stream["config"]["name"]: stream["config"] for stream in streams}
-        if not streams or len(found) >= page["total"]:
-            return found
+        silent.update(page.get("missing") or ())
+        if not streams or len(found) + len(silent) >= page["total"]:
+            return found, silent
 
 
 def _check_server(connection: Connection) -> None:

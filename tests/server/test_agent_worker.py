@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from holon.conversation import Conversation, Round
-from holon.events import Replied
+from holon.events import Replied, TakenOver
 from holon.exchange import Call, CallResult, ModelInfo, Reply
 from holon.guidance import Guidance
 from holon.jobs import Outcome, Read
@@ -35,12 +35,13 @@ class HeldModels(Models):
 
     def __init__(self, home):
         super().__init__(home)
-        self.called, self.may_reply = [], asyncio.Event()
+        self.called, self.callers, self.may_reply = [], [], asyncio.Event()
 
     async def describe(self, settings, model=None):
         return ModelInfo()
 
-    async def complete(self, prompt, settings, **_):
+    async def complete(self, prompt, settings, caller, **_):
+        self.callers.append(caller)
         self.called.append(settings.model.default)
         await self.may_reply.wait()
         return Reply(model="a/1", text="OK.")
@@ -147,3 +148,27 @@ async def test_cached_rounds_count_the_bytes_of_their_images(here):
         context._shown_before("main", talk, Round(address, replied, {"c": result}), None)
     kept = [entries[-1].images[0].data for entries, _ in context._rounds.values()]
     assert 0 < sum(map(len, kept)) <= CACHED_ROUND_BYTES
+
+
+async def test_a_suspect_lets_other_agents_in_between_its_messages(here):
+    await here.agents.create("other")
+    await here.agents.control("main", "stop")
+    for text in ("one", "two", "three"):
+        await here.agents.enqueue("main", text)
+    await eventually(lambda: has_pending(here, 3))
+    state = (await here.bus.journal.load("main")).state
+    step = Step(state, now(), "crashes", World())
+    step.emit(TakenOver(thread="general", crashes=0, suspect=True))
+    await here.bus.journal.append(state, step.commit(None))
+
+    await here.agents.control("main", "start")
+    await eventually(lambda: here.models.called)
+    await here.agents.prompt("other", "Hello.")
+    await eventually(lambda: here.activities.gate._waiting)
+    here.models.may_reply.set()
+    await eventually(lambda: len(here.models.callers) == 4)
+    assert here.models.callers == ["main", "other", "main", "main"]
+
+
+async def has_pending(client, count):
+    return (await client.agents.status("main")).pending == count

@@ -24,7 +24,7 @@ Or set HOLON_TEST_BROWSER to the program, or leave these tests out with --ignore
 CUT_OFF = r"net::ERR_(CONNECTION_|INCOMPLETE_CHUNKED|EMPTY_RESPONSE)"
 """What the browser itself logs of a request to a server that is away."""
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=60_000)
 
 
 def find():

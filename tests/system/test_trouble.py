@@ -105,7 +105,7 @@ async def test_a_request_that_is_never_answered_blocks_only_its_own_item(
 
 
 async def test_undecodable_messages_block_nothing(shared, client, agent):
-    junk = [b"\xff\xfe", b"", pack({"id": 7}), pack({"format": 99}), pack({"spilled": "0" * 64})]
+    junk = [b"\xff\xfe", b"", pack({"id": 7}), pack({"format": "1"}), pack({"spilled": "0" * 64})]
     subjects = [layout.lane(agent, "operator"), layout.events("junk"), layout.TIMERS_SUBJECT]
     for subject in [*subjects, layout.jobs_queue("local").subject, f"holon.in.{agent}.nowhere"]:
         for data in junk:

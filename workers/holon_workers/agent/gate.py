@@ -7,13 +7,16 @@ from collections.abc import AsyncIterator, Callable
 
 class Gate:
     def __init__(self) -> None:
-        self._sharing = 0
+        self._sharing = self._waiting = 0
         self._alone: object | None = None
         self._changed = asyncio.Event()
 
     @property
     def is_taken(self) -> bool:
         return self._alone is not None
+
+    def keeps_others_out(self, who: object) -> bool:
+        return self._alone is who and self._waiting > 0
 
     @contextlib.asynccontextmanager
     async def shared(self) -> AsyncIterator[None]:
@@ -36,6 +39,10 @@ class Gate:
             self._changed.set()
 
     async def _until(self, holds: Callable[[], bool]) -> None:
-        while not holds():
-            self._changed.clear()
-            await self._changed.wait()
+        self._waiting += 1
+        try:
+            while not holds():
+                self._changed.clear()
+                await self._changed.wait()
+        finally:
+            self._waiting -= 1

@@ -185,8 +185,9 @@ class Runner:
             await self._settle()
         wants = wanted(step.state)
         claim = (self._claim or self._new_claim()) if wants else None
-        if claim and self._winding_down and wants.keys().isdisjoint(self._running.keys() - results):
-            claim, wants, self._letting_go = claim.but(worker=""), {}, True
+        gives_way = self._winding_down or (results and self._activities.gate.keeps_others_out(self))
+        if claim and gives_way and wants.keys().isdisjoint(self._running.keys() - results):
+            claim, wants, self._letting_go = claim.but(worker=""), {}, self._winding_down
         # The gate comes before the claim, or a crash while queuing would count against this agent.
         if wants and runs_alone(step.state):
             await self._activities.gate.enter_alone(self)
