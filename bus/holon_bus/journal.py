@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
+from math import inf
 
 from holon.events import Commit
 from holon.fold import fold, seal
@@ -16,6 +17,7 @@ from holon_bus.fault_points import reach
 
 SNAPSHOT_EVERY = 32
 RECHECK_SECONDS = 5
+_FEW_COMMITS = 6
 
 
 class Fenced(Exception):
@@ -48,16 +50,19 @@ class Journal:
         if known and known.state.seq >= head.seq:
             return known
         newest = await self._decode(head)
-        if known and known.state.seq == newest.commit.prev:
-            return Loaded(fold(known.state, newest.commit, newest.seq), newest.commit)
-        state = await self._snapshots.get(agent_id) or State(agent_id=agent_id)
-        if state.seq > newest.seq:
-            return await self.load(agent_id)
-        tail = [newest] if newest.seq > state.seq else []
-        while tail and tail[-1].commit.prev > state.seq:
-            if (earlier := await self.at(tail[-1].commit.prev)) is None:
+        state, tail = known.state if known else State(agent_id=agent_id), [newest]
+        # Among several workers, what this one knows is mostly a few commits old.
+        if known and known.head:
+            await self._reach_back(tail, state, most=_FEW_COMMITS)
+        if tail[-1].commit.prev != state.seq:
+            snapshot = await self._snapshots.get(agent_id) or State(agent_id=agent_id)
+            if snapshot.seq > newest.seq:
+                return await self.load(agent_id)
+            state = max(state, snapshot, key=lambda one: one.seq)
+            await self._reach_back(tail, state)
+            tail = [entry for entry in tail if entry.seq > state.seq]
+            if tail and tail[-1].commit.prev != state.seq:
                 raise Unreachable(f"Commit {tail[-1].commit.prev} of {agent_id}")
-            tail.append(earlier)
         for entry in reversed(tail):
             state = fold(state, entry.commit, entry.seq)
         return Loaded(state, newest.commit)
@@ -154,6 +159,12 @@ class Journal:
                         await asyncio.wait_for(news.wait(), RECHECK_SECONDS)
         finally:
             self._connection.on_reconnect.discard(news.set)
+
+    async def _reach_back(self, tail: list[Committed], state: State, most: float = inf) -> None:
+        while tail[-1].commit.prev > state.seq and len(tail) < most:
+            if (earlier := await self.at(tail[-1].commit.prev)) is None:
+                return
+            tail.append(earlier)
 
     async def _decode(self, stored: Stored) -> Committed:
         return Committed(stored.seq, await self._codec.decode(Commit, stored.data))

@@ -45,6 +45,10 @@ class Routed:
     author: str | None
 
 
+def _by_resource(key: str, followers: Followers) -> list[tuple[str]]:
+    return [(followers.resource,)] if followers.routes else []
+
+
 class Routes:
     def __init__(self, bus: "Bus") -> None:
         self._bus = bus
@@ -101,11 +105,9 @@ class Routes:
     async def followers(self, resource: str) -> Followers:
         return await self._followers.get(layout.token(resource)) or Followers(resource=resource)
 
-    async def followed(self) -> list[Followers]:
-        """Every resource that open work follows. Only what changed since the last call is read."""
-        return [
-            followers for followers in (await self._followers.all()).values() if followers.routes
-        ]
+    async def followed(self, start: str = "") -> list[Followers]:
+        """The resources with this start that open work follows."""
+        return list((await self._followers.ordered(_by_resource)).beginning(start))
 
     async def send(self, routed: Routed, thread: str, body: Body, fate: Fate) -> None:
         """However it gets there, a thread admits an event once."""

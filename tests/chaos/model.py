@@ -46,7 +46,9 @@ class Reading:
             elif message["role"] == "tool" and (number := numbers.get(message["tool_call_id"])):
                 if not text.startswith("Not run:"):
                     self.obeyed.add(number)
-                self._outcome(number, text)
+                # What a command has printed so far is shown again with its outcome.
+                if not text.startswith("Still running in the background"):
+                    self._outcome(number, text)
 
     def _message(self, sender, body):
         about = _NUMBER.search(body)

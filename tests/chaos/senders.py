@@ -27,7 +27,7 @@ ORDERS = {
     "deny": 8,
     "child": 10,
 }
-BURSTS, BURST = (2, 4), (1, 24)
+BURSTS, BURST = (2, 4), (1, 48)
 
 
 class GaveUp(Exception):

@@ -8,6 +8,7 @@ import threading
 import holon_bus
 import holon_web
 import holon_workers
+from holon_bus import model_catalog
 from holon_workers.agent.models import library
 
 for package in (holon_bus, holon_workers, holon_web):
@@ -25,8 +26,10 @@ for name in (
     "anyio.streams.tls",
     "httpcore",
     "litellm._service_logger",
+    "litellm.proxy.openai_files_endpoints.common_utils",
 ):
     importlib.import_module(name)
+model_catalog.table_key("openai/any")
 
 assert threading.active_count() == 1, "a thread would not survive the fork"
 gc.freeze()

@@ -130,7 +130,7 @@ async def test_nothing_goes_while_a_backup_holds_the_bus_and_an_idle_pass_is_che
     await store.sweep(days=92)
     sent = store.bus.connection.nats.stats["out_msgs"]
     await store.sweep(days=92)
-    assert store.bus.connection.nats.stats["out_msgs"] - sent < 10
+    assert store.bus.connection.nats.stats["out_msgs"] - sent < 12
 
 
 async def test_ended_records_go_unless_they_are_evidence_and_then_their_markers(store):

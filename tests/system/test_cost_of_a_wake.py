@@ -4,9 +4,9 @@ import re
 from collections import Counter
 
 import pytest
+
 from benchmarks.probe import probe
 from benchmarks.rig import InstantModels, all_asleep, rig
-
 from holon_bus.connection import Connection
 from holon_workers.agent.worker import AgentWorker
 

@@ -5,6 +5,7 @@ empty shell, whose script fetches the page with the browser's key. Forms call th
 """
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -88,7 +89,8 @@ class Site:
 
     async def run(self, bus: Bus, home: Home) -> None:
         """The records are read once now, so that the first visitor does not wait for them."""
-        await bus.work_items.all(), await bus.tasks.all(), await bus.asks.all()
+        with contextlib.suppress(HolonError):
+            await bus.work_items.all(), await bus.tasks.all(), await bus.asks.all()
         await self._shared.pulse.run()
 
 

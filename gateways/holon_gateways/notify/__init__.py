@@ -10,6 +10,7 @@ from holon_bus.connection import Unreachable
 from holon_bus.home import Home
 from holon_bus.lease import Lease
 from holon_bus.news import News
+from holon_bus.resting import resting
 from holon_gateways.notify.courier import Courier
 
 LOOK_SECONDS = 0.25
@@ -18,10 +19,16 @@ LOOK_SECONDS = 0.25
 async def run(bus: Bus, home: Home) -> None:
     holon, news, lease = Client(bus), News(bus), Lease(bus, "notifier")
     couriers: dict[tuple[str, datetime], tuple[Courier, asyncio.Task[None]]] = {}
-    async with lease.standing_by(), asyncio.TaskGroup() as group:
+    async with (
+        resting(bus.connection, "notify") as rest,
+        lease.standing_by(),
+        asyncio.TaskGroup() as group,
+    ):
         while True:
+            busy = True
             with contextlib.suppress(Unreachable):
                 targets = {(t.name, t.created_at): t for t in await holon.notifications.all()}
+                busy = bool(targets)
                 if targets and not await lease.hold():
                     targets = {}
                 for gone in couriers.keys() - targets.keys():
@@ -33,4 +40,4 @@ async def run(bus: Bus, home: Home) -> None:
                     async for _ in news.gather(min(t.after_commit for t in targets.values())):
                         for courier, _task in couriers.values():
                             courier.bell.set()
-            await asyncio.sleep(LOOK_SECONDS)
+            await rest(LOOK_SECONDS, busy=busy)

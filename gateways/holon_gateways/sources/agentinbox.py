@@ -5,6 +5,7 @@ the delivery is answered, and a loop fetches the items that were left out, store
 """
 
 import asyncio
+import contextlib
 import logging
 import time
 from urllib.parse import quote
@@ -22,6 +23,7 @@ from holon_bus.bus import Bus
 from holon_bus.client import Client
 from holon_bus.home import Home
 from holon_bus.lease import one_at_a_time
+from holon_bus.resting import resting
 from holon_gateways.http.bodies import read_json
 from holon_gateways.sources import activations, intake
 from holon_gateways.sources.activations import Activation, Inbox
@@ -78,6 +80,12 @@ async def owe(bus: Bus, source: Source, activation: Activation, agent_id: str = 
 
 
 async def run(bus: Bus, home: Home) -> None:
+    async with resting(bus.connection, "sources") as rest:
+        while True:
+            with contextlib.suppress(HolonError):
+                if any(source.address for source in await Client(bus).sources.all()):
+                    break
+            await rest(LOOK_SECONDS, busy=False)
     await one_at_a_time(bus, "agentinbox", _settle_debts)
 
 

@@ -15,6 +15,7 @@ from holon_bus.client.events import checked
 from holon_bus.connection import Unreachable
 from holon_bus.home import Home
 from holon_bus.outsiders import Letter, Mailbox
+from holon_bus.resting import resting
 from holon_gateways.http.bodies import read_json
 from holon_gateways.sources import cloudevents
 from holon_gateways.sources.delivery import Delivery
@@ -35,7 +36,7 @@ async def run(bus: Bus, home: Home) -> None:
     holon = Client(bus)
     readers: dict[str, tuple[Reader, asyncio.Task[None]]] = {}
     left_over = outsiders.admitted(home)
-    async with asyncio.TaskGroup() as group:
+    async with resting(bus.connection, "sources") as rest, asyncio.TaskGroup() as group:
         while True:
             with contextlib.suppress(Unreachable):
                 sources = {s.name: s for s in await holon.sources.all() if s.kind == "nats"}
@@ -46,7 +47,7 @@ async def run(bus: Bus, home: Home) -> None:
                 left_over = set()
                 for name, (reader, _) in readers.items():
                     reader.serve(sources.get(name))
-            await asyncio.sleep(LOOK_SECONDS)
+            await rest(LOOK_SECONDS, busy=bool(readers or left_over))
 
 
 class Reader:

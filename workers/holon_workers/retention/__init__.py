@@ -16,6 +16,7 @@ from holon_bus.bus import Bus, now
 from holon_bus.lease import Lease
 from holon_workers.retention.blobs import GRACE_SECONDS, Blobs
 from holon_workers.retention.events import Events
+from holon_workers.retention.queues import clear_queues
 from holon_workers.retention.records import trim_records
 from holon_workers.retention.sweep import Sweep
 from holon_workers.retention.traces import trim_traces
@@ -35,6 +36,7 @@ class Retention:
         """One pass. With nothing due it makes a few requests, however much is stored."""
         sweep = Sweep(self._bus, (await self._bus.unheld_world()).settings.storage, at)
         steps: list[Callable[[], Awaitable[None]]] = [
+            lambda: clear_queues(self._bus),
             lambda: self._events.trim(sweep, self._blobs.weights[layout.EVENTS]),
             lambda: trim_traces(sweep, self._blobs.weights[layout.JOURNAL]),
             lambda: self._trim_records(sweep),

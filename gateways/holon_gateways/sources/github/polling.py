@@ -22,6 +22,7 @@ from holon_bus.github.api import NoAnswer, Refused, http_client
 from holon_bus.github.token import Tokens, how_to_set
 from holon_bus.home import Home
 from holon_bus.lease import Lease
+from holon_bus.resting import resting
 from holon_bus.routes import Followers, Route
 from holon_gateways.sources.github.looks import Look, cursor_key
 from holon_gateways.sources.github.pacing import PacedApi
@@ -46,15 +47,21 @@ class Kept(Record):
 
 async def run(bus: Bus, home: Home) -> None:
     lease = Lease(bus, "polling")
-    async with await http_client() as http, lease.standing_by():
+    async with (
+        resting(bus.connection, "routes", "subscriptions") as rest,
+        await http_client() as http,
+        lease.standing_by(),
+    ):
         poller = Poller(bus, Tokens(home), http)
         try:
             while True:
+                busy = True
                 try:
-                    await (poller.keep_up() if await lease.hold() else poller.stop())
+                    await (poller.keep_up() if (held := await lease.hold()) else poller.stop())
+                    busy = poller.is_busy or not held
                 except HolonError as error:
                     log.debug("Polling waits: %s", error)
-                await asyncio.sleep(WATCH_SECONDS)
+                await rest(WATCH_SECONDS, busy=busy)
         finally:
             await poller.stop()
 
@@ -71,6 +78,10 @@ class Poller:
         # First looks have a lane of their own, so that a long round does not hold them up.
         self._lanes = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_AT_ONCE)
         self._heard_at = time.monotonic()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._tasks)
 
     async def keep_up(self) -> None:
         wanted = await self._interests()
@@ -93,7 +104,7 @@ class Poller:
     async def _interests(self) -> dict[str, Interest]:
         found: dict[str, Interest] = {
             one.resource: one.but(links={})
-            for one in await self._bus.routes.followed()
+            for one in await self._bus.routes.followed("github:")
             if _POLLED.fullmatch(one.resource) and is_repository(repository_of(one.resource) or "")
         }
         subscriptions = (await self._bus.standing.subscriptions.all()).values()
