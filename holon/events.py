@@ -246,6 +246,7 @@ class TakenOver(ThreadEvent):
     type: Literal["taken_over"] = "taken_over"
     crashes: int
     suspect: bool
+    sifting: bool = False
 
 
 AnyEvent = (

@@ -74,7 +74,8 @@ def apply(state: State, event: ev.AnyEvent) -> None:
             _spend(state, event)
         case ev.TakenOver():
             state.crashes = event.crashes
-            _change(state, event.thread, suspect=event.suspect, crashed_at=state.seq)
+            doubts = {"suspect": event.suspect, "sifting": event.sifting}
+            _change(state, event.thread, crashed_at=state.seq, **doubts)
         case ev.TurnStarted():
             thread = event.thread
             state.turn = Turn(id=event.turn_id, home=thread, thread=thread, started=state.seq)
@@ -246,13 +247,15 @@ def _reply(state: State, turn: Turn, event: ev.Replied) -> None:
     began = thread.began
     if began is None:
         began = min((u.events_seq for u in shown if u.wakes), default=None)
+    in_doubt = any(u.address < thread.crashed_at for u in unread)
     state.threads[thread.id] = thread.but(
         unread=unread,
         missed=0 if event.opening else thread.missed,
         began=began,
         rounds=thread.rounds + 1,
         streak=thread.streak + 1,
-        suspect=thread.suspect and any(u.address < thread.crashed_at for u in unread),
+        suspect=thread.suspect and in_doubt,
+        sifting=thread.sifting and in_doubt,
     )
     state.turn = turn.but(
         rounds=turn.rounds + 1,

@@ -95,7 +95,9 @@ class Thread(Record):
     """By ask. Its next turn begins with the first."""
     todos_pointed_out: bool = False
     suspect: bool = False
-    """Workers keep dying on it, so its messages are tried alone, one at a time."""
+    """Workers keep dying on it, so it has a worker to itself."""
+    sifting: bool = False
+    """One died even so, and its messages are now tried one at a time."""
     crashed_at: int = 0
     """The address of its latest takeover. Messages that came after that are not in doubt."""
 

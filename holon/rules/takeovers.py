@@ -1,7 +1,8 @@
 """Workers that die holding a claim, and finding the message that kills them.
 
 One crash ends every turn on that worker, so a thread is first only suspected. It then runs alone
-on a worker, one message at a time, and only a message that still kills is set aside.
+on a worker. If that dies too it takes one message at a time, and only a message that still kills
+is set aside.
 """
 
 from holon.events import MessageSetAside, TakenOver
@@ -25,11 +26,16 @@ def take_over(step: Step) -> None:
     if thread is None:
         return
     crashes = step.state.crashes + 1
-    if crashes < (CRASHES_ALONE if thread.suspect else CRASHES_TO_SUSPECT):
-        step.emit(TakenOver(thread=thread.id, crashes=crashes, suspect=thread.suspect))
-        return
-    step.emit(TakenOver(thread=thread.id, crashes=0, suspect=True))
+    taken = TakenOver(thread=thread.id, crashes=0, suspect=True, sifting=thread.suspect)
     if not thread.suspect:
+        soon = crashes < CRASHES_TO_SUSPECT
+        step.emit(taken.but(crashes=crashes, suspect=False) if soon else taken)
+        return
+    if not thread.sifting and len(thread.unread) > 1:
+        step.emit(taken)
+        return
+    step.emit(taken.but(crashes=crashes % CRASHES_ALONE))
+    if crashes < CRASHES_ALONE:
         return
     batch = () if step.turn.calls else next_batch(thread, 0)
     if not batch:

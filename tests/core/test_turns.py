@@ -240,14 +240,33 @@ def test_a_run_ends_as_its_work_does():
     assert (run_status(desk.state, run), desk.state.exists) == ("completed", False)
 
 
-def test_only_the_messages_that_were_there_at_the_crashes_are_tried_alone():
+@pytest.mark.parametrize(("crashes", "batches"), [(2, [5]), (3, [1, 1, 3])])
+def test_after_a_crash_alone_the_messages_that_were_there_are_tried_one_by_one(crashes, batches):
     desk = Desk()
     desk.enqueue("first")
     desk.enqueue("second")
-    desk.step(holder_died=True)
-    desk.step(holder_died=True)
+    for _ in range(crashes):
+        desk.step(holder_died=True)
+    assert desk.state.threads["general"].suspect
     for text in ("third", "fourth", "fifth"):
         desk.enqueue(text)
-    for _ in range(3):
+    while desk.state.turn:
         desk.reply(text="Read.")
-    assert [len(event.shown) for event in desk.events(ev.Replied)] == [1, 1, 3]
+    assert [len(event.shown) for event in desk.events(ev.Replied)] == batches
+    assert not desk.state.threads["general"].suspect
+
+
+def test_only_a_message_that_kills_three_workers_by_itself_is_set_aside():
+    desk = Desk()
+    for text in ("harmless", "poison", "also harmless"):
+        desk.enqueue(text)
+    deaths = 0
+    while desk.state.turn:
+        shown = {one.id for one in desk.thought().shown}
+        admitted = [event.message for event in desk.events(ev.MessageAdmitted)]
+        if any(message.id in shown and message.text == "poison" for message in admitted):
+            deaths += bool(desk.step(holder_died=True))
+        else:
+            desk.reply(text="Read.")
+    assert [event.message_id for event in desk.events(ev.MessageSetAside)] == [admitted[1].id]
+    assert deaths == 2 + 1 + 3

@@ -22,6 +22,7 @@ from holon_bus.client import Client
 from holon_bus.connection import Stored, Unreachable
 from holon_bus.home import Home
 from holon_workers.agent.context import CACHED_ROUND_BYTES
+from holon_workers.agent.gate import Gate
 from holon_workers.agent.models import Models
 from holon_workers.agent.runner import BELLS_IN_A_CROWD, Nudge, Runner, StillHeld
 from holon_workers.agent.worker import AgentWorker
@@ -158,7 +159,7 @@ async def test_a_suspect_lets_other_agents_in_between_its_messages(here):
     await eventually(lambda: has_pending(here, 3))
     state = (await here.bus.journal.load("main")).state
     step = Step(state, now(), "crashes", World())
-    step.emit(TakenOver(thread="general", crashes=0, suspect=True))
+    step.emit(TakenOver(thread="general", crashes=0, suspect=True, sifting=True))
     await here.bus.journal.append(state, step.commit(None))
 
     await here.agents.control("main", "start")
@@ -172,3 +173,23 @@ async def test_a_suspect_lets_other_agents_in_between_its_messages(here):
 
 async def has_pending(client, count):
     return (await client.agents.status("main")).pending == count
+
+
+async def test_an_agent_waits_for_one_suspect_at_most():
+    gate, order = Gate(), []
+
+    async def suspect(name):
+        await gate.enter_alone(name)
+        order.append(name)
+        gate.leave(name)
+
+    async def innocent():
+        async with gate.shared():
+            order.append("innocent")
+
+    await gate.enter_alone("first")
+    waiting = asyncio.gather(suspect("second"), suspect("third"), innocent())
+    await eventually(lambda: gate._waiting == 3)
+    gate.leave("first")
+    await waiting
+    assert order == ["innocent", "second", "third"]

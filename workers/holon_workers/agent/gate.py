@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 
 class Gate:
     def __init__(self) -> None:
-        self._sharing = self._waiting = 0
+        self._sharing = self._waiting = self._kept_out = 0
         self._alone: object | None = None
         self._changed = asyncio.Event()
 
@@ -20,7 +20,12 @@ class Gate:
 
     @contextlib.asynccontextmanager
     async def shared(self) -> AsyncIterator[None]:
-        await self._until(lambda: self._alone is None)
+        self._kept_out += 1
+        try:
+            await self._until(lambda: self._alone is None)
+        finally:
+            self._kept_out -= 1
+            self._changed.set()
         self._sharing += 1
         try:
             yield
@@ -29,7 +34,8 @@ class Gate:
             self._changed.set()
 
     async def enter_alone(self, who: object) -> None:
-        await self._until(lambda: self._alone in (None, who))
+        """Those that a suspect has kept out come before the next suspect."""
+        await self._until(lambda: self._alone is who or not (self._alone or self._kept_out))
         self._alone = who
         await self._until(lambda: self._sharing == 0)
 
