@@ -33,9 +33,9 @@ async def sleep_and_step(sleeper: int) -> None:
 @contextlib.contextmanager
 def postgres(folder: str) -> Iterator[str]:
     debian = max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
-    if not (initdb := shutil.which("initdb") or debian):
+    if not (initdb := debian or shutil.which("initdb")):
         raise SystemExit("PostgreSQL's `initdb` is not on PATH. Debian has it in postgresql.")
-    programs, port = Path(initdb).parent, str(free_port())
+    programs, port = Path(initdb).resolve().parent, str(free_port())
     how: dict[str, Any] = {"cwd": folder}
     if os.geteuid() == 0:  # As which it will not run.
         shutil.chown(folder, how.setdefault("user", "nobody"))
