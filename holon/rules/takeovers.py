@@ -12,7 +12,8 @@ from holon.rules.operator_inbox import ask
 from holon.state import State
 from holon.step import Step
 
-CRASHES_TO_SUSPECT = 2
+CRASHES_TO_SUSPECT = 4
+"""Two in a row happen by chance. Suspects then queue to be alone, and hold all others up."""
 CRASHES_ALONE = 3
 
 

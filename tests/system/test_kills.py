@@ -130,6 +130,7 @@ async def test_a_command_that_kills_its_workers_runs_once_and_all_calls_get_resu
 
 
 @pytest.mark.long
+@pytest.mark.timeout(600)
 async def test_a_message_that_keeps_killing_workers_is_set_aside_and_no_other(holon, client):
     spared = threading.Event()
 
@@ -146,7 +147,7 @@ async def test_a_message_that_keeps_killing_workers_is_set_aside_and_no_other(ho
     sent = [await client.agents.enqueue("main", text) for text in ("good1", "POISON", "good2")]
     await client.agents.prompt("other", "bystander")
     await client.agents.control("main", "start")
-    (ask,) = await eventually(client.asks.list, timeout=150)
+    (ask,) = await eventually(client.asks.list, timeout=400)
     spared.set()
     assert (ask.agent_id, sent[1].message_id in ask.text) == ("main", True)
     await watch.brief(client, "main", "Read: good1 good2")
