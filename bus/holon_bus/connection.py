@@ -26,7 +26,8 @@ log = logging.getLogger(__name__)
 
 TIMEOUT = 5.0
 _NO_MESSAGE, _WRONG_SEQUENCE, _STORE_REFUSED = 10037, (10071, 10164), 10077
-_NO_LEADER = (10008, 10009, 10118)
+_UNDECIDED = (10008, 10009, 10118, 10158)
+"""There is no leader, or the message repeats one that the cluster has not yet agreed on."""
 _SINGLE_READS = 8
 _PAGE = 2000
 _DOUBTS = 3
@@ -214,6 +215,9 @@ class Connection:
             if refusal.number in _WRONG_SEQUENCE:
                 raise Conflict(subject) from None
             raise
+        if not ack["seq"]:
+            # 2.10 calls it a duplicate of a try that is still undecided, and may yet be lost.
+            raise Unreachable
         return ack["seq"], ack.get("duplicate", False)
 
     async def last(self, stream: str, subject: str) -> Stored | None:
@@ -357,7 +361,7 @@ def _expire(answer: asyncio.Future[Msg]) -> None:
 def _answer(data: bytes) -> dict[str, Any]:
     answer: dict[str, Any] = json.loads(data)
     if "error" in answer:
-        if answer["error"].get("err_code") in _NO_LEADER:
+        if answer["error"].get("err_code") in _UNDECIDED:
             raise Unreachable
         raise _Refused(answer["error"])
     return answer

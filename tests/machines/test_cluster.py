@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 
 import pytest
 
@@ -81,3 +82,21 @@ async def test_bulk_reads_and_blobs_work_while_a_server_is_dead(cluster):
             assert await bus.codec.get_blob(blob) == data
             found = await bus.connection.scan(layout.JOURNAL, subject)
             assert [stored.data for stored in found] == [b"%d" % n for n in range(12)]
+
+
+async def test_a_repeat_is_not_accepted_while_the_first_try_may_still_be_lost(cluster):
+    """A leader notes a message's id before the cluster has agreed to store the message."""
+    subject = layout.lane("a", "tasks")
+    async with Bus.connect(cluster.url):
+        leader = await asyncio.to_thread(cluster.leader, layout.INBOX)
+    async with Bus.connect(leader.url) as bus:
+        others = [node.pid for node in cluster.nodes if node is not leader]
+        for pid in others:
+            os.kill(pid, signal.SIGSTOP)
+        try:
+            tries = (bus.connection.append(subject, b"input", id="one") for _ in range(2))
+            answers = await asyncio.gather(*tries, return_exceptions=True)
+        finally:
+            for pid in others:
+                os.kill(pid, signal.SIGCONT)
+    assert [type(answer) for answer in answers] == [Unreachable, Unreachable], answers

@@ -11,6 +11,7 @@ from holon.exchange import Call, CallResult, ModelInfo, Reply
 from holon.guidance import Guidance
 from holon.jobs import Outcome, Read
 from holon.messages import Attachment
+from holon.rules import following
 from holon.settings import Settings
 from holon.state import Claim
 from holon.step import Step
@@ -21,6 +22,7 @@ from holon_bus.bus import now
 from holon_bus.client import Client
 from holon_bus.connection import Stored, Unreachable
 from holon_bus.home import Home
+from holon_workers.agent import effects
 from holon_workers.agent.context import CACHED_ROUND_BYTES
 from holon_workers.agent.gate import Gate
 from holon_workers.agent.models import Models
@@ -193,3 +195,17 @@ async def test_an_agent_waits_for_one_suspect_at_most():
     gate.leave("first")
     await waiting
     assert order == ["innocent", "second", "third"]
+
+
+async def test_a_worker_that_thaws_late_brings_no_dropped_route_back(here):
+    await here.agents.control("main", "stop")
+    item = await watch.open_item(here, "main", "Watch")
+    state = (await here.bus.journal.load("main")).state
+    step = Step(state, now(), "follows", World())
+    following.follow(step, item, "deploy:a")
+    frozen = await here.bus.journal.append(state, step.commit(None))
+    await effects.perform(here.bus, frozen)
+    assert await here.bus.routes.followed()
+    await here.work.close(item, "cancelled")
+    await effects.perform(here.bus, frozen)
+    assert not await here.bus.routes.followed()

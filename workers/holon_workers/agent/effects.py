@@ -29,7 +29,7 @@ async def perform(bus: Bus, loaded: Loaded) -> None:
             case effects.SetAlarm(at=at):
                 await bus.store(layout.TIMERS_SUBJECT, Alarm(agent_id=agent_id, at=at), commit.id)
             case effects.AddRoute():
-                await bus.routes.add(agent_id, effect)
+                await _add_route(bus, loaded, effect)
             case effects.DropRoute():
                 await bus.routes.drop(effect)
             case effects.Forget():
@@ -41,6 +41,15 @@ async def perform(bus: Bus, loaded: Loaded) -> None:
     await _write_records(bus, loaded)
     if state.commits % SNAPSHOT_EVERY == 0:
         await bus.journal.snapshot(state)
+
+
+async def _add_route(bus: Bus, loaded: Loaded, route: effects.AddRoute) -> None:
+    """A worker that thaws here would bring back a route that its successor has dropped."""
+    agent_id = loaded.state.agent_id
+    await bus.routes.add(agent_id, route)
+    thread = (await bus.journal.load(agent_id, loaded)).state.threads.get(route.thread)
+    if thread is None or all(follow.id != route.follow_id for follow in thread.follows):
+        await bus.routes.drop(effects.DropRoute(follow_id=route.follow_id, resource=route.resource))
 
 
 def can_wait(loaded: Loaded) -> bool:
