@@ -1,1 +1,1 @@
-"""Benchmarks. `scripts/bench` runs them all and prints the table of docs/performance.md."""
+"""Benchmarks. `scripts/bench` runs them all, and docs/performance.md describes them."""

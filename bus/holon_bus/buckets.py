@@ -32,6 +32,7 @@ class Bucket(Generic[R]):
         self._orders: dict[Placing[R], Order[R]] = {}
         self._mirrored = 0
         self._looked_at = 0.0
+        self._looks_begun = self._look_ended = 0
         self._mirroring = asyncio.Lock()
         self._written: LRUCache[str, Entry[R]] = LRUCache(REMEMBERED_WRITES)
         """Saves the read before a write. If it is out of date, the server says so."""
@@ -87,7 +88,11 @@ class Bucket(Generic[R]):
 
     async def all(self) -> dict[str, R]:
         """Every record, as of now. Only what changed since the last call is read."""
+        begun = self._looks_begun
         async with self._mirroring:
+            if self._look_ended > begun:  # One began after this call, and so does for it too.
+                return self._mirror
+            self._looks_begun += 1
             # Retention drops the markers of deletions after a week.
             if time.time() > self._looked_at + DAY:
                 self._mirror, self._orders, self._mirrored = {}, {}, 0
@@ -103,6 +108,7 @@ class Bucket(Generic[R]):
                 else:
                     self._mirror[key] = record
                 self._mirrored = stored.seq
+            self._look_ended = self._looks_begun
             return self._mirror
 
     async def ordered(self, placing: Placing[R]) -> Order[R]:

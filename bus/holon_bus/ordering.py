@@ -14,7 +14,7 @@ Placing = Callable[[str, R], Iterable[Place]]
 class Order(Generic[R]):
     def __init__(self, placing: Placing[R], records: Mapping[str, R]) -> None:
         """It looks records up in `records`, whose owner reports each change to `replace`."""
-        self._placing, self._records = placing, records
+        self._placing, self.records = placing, records
         self._places = sorted(p for key, one in records.items() for p in self._of(key, one))
 
     def replace(self, key: str, old: R | None, new: R | None) -> None:
@@ -51,7 +51,7 @@ class Order(Generic[R]):
         return range(*(find(self._places, start, key=lambda p: p[: len(start)]) for find in _ENDS))
 
     def _at(self, positions: range) -> Iterator[R]:
-        return (self._records[self._places[position][-1]] for position in positions)
+        return (self.records[self._places[position][-1]] for position in positions)
 
     def _of(self, key: str, record: R | None) -> set[Place]:
         return set() if record is None else {(*place, key) for place in self._placing(key, record)}

@@ -1,4 +1,4 @@
-"""What a wake costs in requests and in stored messages. docs/performance.md has its time."""
+"""What a wake costs in requests and in stored messages. docs/performance.md repeats these."""
 
 import re
 from collections import Counter

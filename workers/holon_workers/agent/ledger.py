@@ -51,6 +51,5 @@ async def _kin(bus: Bus, agent: Agent) -> list[AgentView]:
     order, found = await bus.agents.ordered(placings.agents), dict[str, AgentView]()
     for owner in (*agent.makers, agent.id):
         found |= {v.identity.agent_id: v for v in order.rising("made by", owner)}
-    everyone = await bus.agents.all()
-    found |= {maker: everyone[maker] for maker in agent.makers if maker in everyone}
+    found |= {maker: order.records[maker] for maker in agent.makers if maker in order.records}
     return [view for name, view in found.items() if name != agent.id]
