@@ -62,4 +62,18 @@ def _import() -> Any:
     # These would otherwise be imported by the first call, on the event loop.
     for module in ("openai.resources", "litellm.litellm_core_utils.default_encoding"):
         importlib.import_module(module)
+    _spare_bookkeeping(litellm.Logging)
     return litellm
+
+
+def _spare_bookkeeping(record: Any) -> None:
+    """litellm prices each call twice, and writes it up for callbacks, of which Holon has none.
+
+    That is half of a call's CPU, and no setting turns it off. Holon prices calls by itself.
+    """
+
+    async def no_callbacks(*_: object, **__: object) -> None:
+        pass
+
+    record.response_cost_calculator = lambda *_, **__: None
+    record.dispatch_success_handlers = no_callbacks
