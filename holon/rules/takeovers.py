@@ -1,9 +1,11 @@
 """Workers that die holding a claim, and finding the message that kills them.
 
-One crash ends every turn on that worker, so a thread is first only suspected. It then runs alone
-on a worker. If that dies too it takes one message at a time, and only a message that still kills
-is set aside.
+One crash ends every turn on that worker, so it proves nothing of any one. With each further crash a
+turn runs among fewer others, and at last alone, as a suspect. If that dies too it takes one message
+at a time, and only a message that still kills is set aside.
 """
+
+from math import inf
 
 from holon.events import MessageSetAside, TakenOver
 from holon.rules import turns
@@ -12,14 +14,16 @@ from holon.rules.operator_inbox import ask
 from holon.state import State
 from holon.step import Step
 
-CRASHES_TO_SUSPECT = 4
-"""Two in a row happen by chance. Suspects then queue to be alone, and hold all others up."""
+COMPANY = (inf, inf, 32, 8, 3)
+"""By crashes. Were all that died together to run alone at once, they would take hours to."""
+CRASHES_TO_SUSPECT = len(COMPANY)
 CRASHES_ALONE = 3
 
 
-def runs_alone(state: State) -> bool:
+def company(state: State) -> float:
+    """How many agents may be at work on the worker that runs this turn."""
     thread = state.threads.get(state.turn.thread) if state.turn else None
-    return thread is not None and thread.suspect
+    return 1 if thread and thread.suspect else COMPANY[min(state.crashes, len(COMPANY) - 1)]
 
 
 def take_over(step: Step) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 
 import pytest
 
@@ -98,17 +99,21 @@ async def test_a_reply_is_not_asked_for_again_because_the_bus_was_away(here, mon
     assert (here.models.called, failures) == (["a/1"], [])
 
 
-async def test_a_call_that_waited_for_a_suspect_uses_the_settings_of_now(here):
+async def test_a_turn_waits_for_a_suspect_unclaimed_and_then_uses_the_settings_of_now(here):
     async def has_a_turn():
         return (await here.bus.agents.get("main")).status == "running"
 
-    await here.activities.gate.enter_alone(suspect := object())
+    here.activities.gate.enter(suspect := asyncio.Event(), 1)
     await here.agents.prompt("main", "Hello.")
     await eventually(has_a_turn)
+    await here.agents.enqueue("main", "This is admitted meanwhile.")
+    await eventually(lambda: has_pending(here, 2))
+    assert (await here.bus.journal.load("main")).state.claim.worker == ""
     await here.bus.publish_settings(using("b/2"))
     here.activities.gate.leave(suspect)
     await eventually(lambda: here.models.called)
     assert here.models.called == ["b/2"]
+    assert (await here.bus.journal.load("main")).state.crashes == 0
 
 
 async def test_a_takeover_that_is_left_with_spent_bells_acks_them(here):
@@ -167,7 +172,7 @@ async def test_a_suspect_lets_other_agents_in_between_its_messages(here):
     await here.agents.control("main", "start")
     await eventually(lambda: here.models.called)
     await here.agents.prompt("other", "Hello.")
-    await eventually(lambda: here.activities.gate._waiting)
+    await eventually(lambda: here.activities.gate.queue)
     here.models.may_reply.set()
     await eventually(lambda: len(here.models.callers) == 4)
     assert here.models.callers == ["main", "other", "main", "main"]
@@ -177,24 +182,25 @@ async def has_pending(client, count):
     return (await client.agents.status("main")).pending == count
 
 
-async def test_an_agent_waits_for_one_suspect_at_most():
-    gate, order = Gate(), []
+def test_the_gate_lets_runners_in_in_order_and_within_the_limits_of_all_inside():
+    gate, (a, b, wary, c, suspect, last) = Gate(), (asyncio.Event() for _ in range(6))
+    assert gate.enter(a, math.inf) and gate.enter(b, math.inf) and gate.enter(wary, 3)
+    assert not (gate.enter(c, math.inf) or gate.enter(suspect, 1) or gate.enter(last, math.inf))
+    assert not gate.enter(c, math.inf) and list(gate.queue) == [c, suspect, last]
+    gate.leave(a)
+    assert c.is_set() and gate.enter(c, math.inf) and not a.is_set()
+    for runner in (wary, b, c):
+        assert list(gate.queue) == [suspect, last]
+        gate.leave(runner)
+    assert suspect.is_set() and not last.is_set()
+    gate.leave(suspect)
+    assert last.is_set() and not gate.queue
 
-    async def suspect(name):
-        await gate.enter_alone(name)
-        order.append(name)
-        gate.leave(name)
 
-    async def innocent():
-        async with gate.shared():
-            order.append("innocent")
-
-    await gate.enter_alone("first")
-    waiting = asyncio.gather(suspect("second"), suspect("third"), innocent())
-    await eventually(lambda: gate._waiting == 3)
-    gate.leave("first")
-    await waiting
-    assert order == ["innocent", "second", "third"]
+def test_a_place_that_was_given_for_one_company_does_not_serve_a_smaller():
+    gate, other, runner = Gate(), asyncio.Event(), asyncio.Event()
+    assert gate.enter(other, math.inf) and gate.enter(runner, 3)
+    assert not gate.enter(runner, 1)
 
 
 async def test_a_worker_that_thaws_late_brings_no_dropped_route_back(here):

@@ -1,7 +1,6 @@
 """What a claim's holder does between commits: the model call, and tool calls' lookups."""
 
 import asyncio
-import contextlib
 import logging
 
 from holon.exchange import Failure
@@ -17,7 +16,6 @@ from holon.lookups import (
 )
 from holon.records import HolonError
 from holon.rules.decide import HostAway, Result
-from holon.rules.takeovers import runs_alone
 from holon.state import State
 from holon.world import World
 from holon_bus.bus import Bus, HostAbsent
@@ -39,28 +37,25 @@ class Activities:
 
     async def perform(self, state: State, lookup: AnyLookup | None, world: World) -> Result:
         """Never raises: whatever goes wrong is a result that the core knows how to report."""
-        waited = self.gate.is_taken  # Then `world` may be minutes old when the call begins.
-        async with contextlib.nullcontext() if runs_alone(state) else self.gate.shared():
-            while True:
-                try:
-                    if lookup:
-                        return await self._look_up(state, lookup)
-                    world = await self._bus.world() if waited else world
-                    return await self.thinking.think(state, world)
-                except HostAbsent as error:
-                    return HostAway(f"{error.error} Start its host worker.")
-                except Unreachable:
-                    await asyncio.sleep(0.5)
-                    waited = True
-                    continue
-                except HolonError as error:
-                    text = str(error)
-                except Exception as error:
-                    log.exception("%s: a fault inside Holon", state.agent_id)
-                    text = f"Holon failed: {error!r}. `holon daemon logs` has the details."
-                return (
-                    Outcome(ok=False, text=text) if lookup else Failure(kind="rejected", text=text)
-                )
+        waited = False  # Then `world` may be minutes old.
+        while True:
+            try:
+                if lookup:
+                    return await self._look_up(state, lookup)
+                world = await self._bus.world() if waited else world
+                return await self.thinking.think(state, world)
+            except HostAbsent as error:
+                return HostAway(f"{error.error} Start its host worker.")
+            except Unreachable:
+                await asyncio.sleep(0.5)
+                waited = True
+                continue
+            except HolonError as error:
+                text = str(error)
+            except Exception as error:
+                log.exception("%s: a fault inside Holon", state.agent_id)
+                text = f"Holon failed: {error!r}. `holon daemon logs` has the details."
+            return Outcome(ok=False, text=text) if lookup else Failure(kind="rejected", text=text)
 
     async def _look_up(self, state: State, lookup: AnyLookup) -> Outcome:
         assert state.agent is not None

@@ -1,54 +1,43 @@
-"""Letting one suspect agent have the worker to itself, so that a crash points at it alone."""
+"""Keeping suspects in small company on a worker, so that the next crash points at fewer of them."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections import Counter
+
+Runner = asyncio.Event
+"""A runner is known by the event that tells it that it has been let in."""
 
 
 class Gate:
+    """First come, first served. Each runner says how many may be inside with it, itself counted."""
+
     def __init__(self) -> None:
-        self._sharing = self._waiting = self._kept_out = 0
-        self._alone: object | None = None
-        self._changed = asyncio.Event()
+        self._inside: dict[Runner, float] = {}
+        self._limits: Counter[float] = Counter()
+        self.queue: dict[Runner, float] = {}
 
-    @property
-    def is_taken(self) -> bool:
-        return self._alone is not None
+    def enter(self, runner: Runner, company: float) -> bool:
+        """If it is not let in at once, it keeps its place in the queue until it is, or leaves."""
+        if self._inside.get(runner) != company:
+            self._step_out(runner)
+            self.queue[runner] = company
+            self._let_in(asking=runner)
+        return runner in self._inside
 
-    def keeps_others_out(self, who: object) -> bool:
-        return self._alone is who and self._waiting > 0
+    def leave(self, runner: Runner) -> None:
+        self._step_out(runner)
+        self.queue.pop(runner, None)
+        self._let_in()
 
-    @contextlib.asynccontextmanager
-    async def shared(self) -> AsyncIterator[None]:
-        self._kept_out += 1
-        try:
-            await self._until(lambda: self._alone is None)
-        finally:
-            self._kept_out -= 1
-            self._changed.set()
-        self._sharing += 1
-        try:
-            yield
-        finally:
-            self._sharing -= 1
-            self._changed.set()
+    def _step_out(self, runner: Runner) -> None:
+        if company := self._inside.pop(runner, None):
+            self._limits[company] -= 1
 
-    async def enter_alone(self, who: object) -> None:
-        """Those that a suspect has kept out come before the next suspect."""
-        await self._until(lambda: self._alone is who or not (self._alone or self._kept_out))
-        self._alone = who
-        await self._until(lambda: self._sharing == 0)
-
-    def leave(self, who: object) -> None:
-        if self._alone is who:
-            self._alone = None
-            self._changed.set()
-
-    async def _until(self, holds: Callable[[], bool]) -> None:
-        self._waiting += 1
-        try:
-            while not holds():
-                self._changed.clear()
-                await self._changed.wait()
-        finally:
-            self._waiting -= 1
+    def _let_in(self, asking: Runner | None = None) -> None:
+        while self.queue:
+            runner, company = next(iter(self.queue.items()))
+            if len(self._inside) >= min([company, *+self._limits]):
+                return
+            self._inside[runner] = self.queue.pop(runner)
+            self._limits[company] += 1
+            if runner is not asking:
+                runner.set()

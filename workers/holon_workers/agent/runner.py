@@ -16,7 +16,7 @@ from holon.lookups import AnyLookup
 from holon.messages import Lane
 from holon.records import HolonError, Record
 from holon.rules.decide import Arrival, Result, decide
-from holon.rules.takeovers import runs_alone
+from holon.rules.takeovers import company
 from holon.rules.turns import Want, wanted
 from holon.state import Claim, State
 from holon.step import Step
@@ -63,6 +63,7 @@ class Runner:
         """`patience` is how long a reply is awaited before the records say that its turn began."""
         self._patience = patience
         self._bus, self._activities, self._worker = bus, activities, worker
+        self._gate = activities.gate
         self.settled = settled
         """The latest commit whose effects this worker knows to be done."""
         self._loaded = settled or Loaded(State(agent_id=agent_id))
@@ -96,6 +97,7 @@ class Runner:
     def wind_down(self) -> None:
         """See the running call through, and leave the next to another worker."""
         self._winding_down = True
+        self._news.set()
 
     def let_go(self) -> None:
         self._letting_go = True
@@ -124,7 +126,7 @@ class Runner:
             self._claim = None
             for task in self._running.values():
                 task.cancel()
-            self._activities.gate.leave(self)
+            self._gate.leave(self._news)
             self._bells.answer(list(self._bells), delay)
 
     async def _cycle(self) -> None:
@@ -141,7 +143,7 @@ class Runner:
         if arrivals or results or self._claim is None:
             await self._step(world, arrivals, results)
         self._bells.ack_covered(self._state)
-        if self._claim and not self._unread_lanes():
+        if (self._claim or self._news in self._gate.queue) and not self._unread_lanes():
             await self._wait_for_news()
 
     async def _wait_for_news(self) -> None:
@@ -185,19 +187,20 @@ class Runner:
             await self._settle()
         wants = wanted(step.state)
         claim = (self._claim or self._new_claim()) if wants else None
-        gives_way = self._winding_down or (results and self._activities.gate.keeps_others_out(self))
-        if claim and gives_way and wants.keys().isdisjoint(self._running.keys() - results):
-            claim, wants, self._letting_go = claim.but(worker=""), {}, self._winding_down
-        # The gate comes before the claim, or a crash while queuing would count against this agent.
-        if wants and runs_alone(step.state):
-            await self._activities.gate.enter_alone(self)
-        else:
-            self._activities.gate.leave(self)
+        if wants.keys().isdisjoint(self._running.keys() - results):
+            if results or not wants:
+                self._gate.leave(self._news)
+            # It waits with its claim given up, so that a crash meanwhile does not count against it.
+            if claim and not self._may_begin(step.state):
+                claim, wants, self._letting_go = claim.but(worker=""), {}, self._winding_down
         await self._commit(step, claim)
         for want in results:
             del self._running[want]
         self._run_only(wants, world)
         await self._settle_unless_deferred()
+
+    def _may_begin(self, state: State) -> bool:
+        return not self._winding_down and self._gate.enter(self._news, company(state))
 
     def _new_claim(self) -> Claim:
         """It names a bell that nobody can have decided to ack: the old claim's, or a new one."""
