@@ -107,7 +107,10 @@ configs:
       listen: "0.0.0.0:4222"
       http: "127.0.0.1:8222"
       max_payload: 25MB
-      authorization { user: holon, password: "${HOLON_BUS_PASSWORD:?Set it to random letters and digits}" }
+      accounts { holon {
+        users: [{ user: holon, password: "${HOLON_BUS_PASSWORD:?Set it to random letters and digits}" }]
+        jetstream { max_file: ${HOLON_BUS_LIMIT:-10GB} }
+      } }
   single:
     content: |
       include common.conf

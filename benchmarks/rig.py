@@ -19,6 +19,7 @@ from benchmarks.probe import free_port
 from holon.exchange import Call, Prompt, Reply, Usage
 from holon.inputs import WorkFields
 from holon.settings import Settings
+from holon_bus import layout
 from holon_bus.bus import Bus
 from holon_bus.client import Client
 from holon_bus.config_files import load_settings, set_setting
@@ -155,7 +156,7 @@ def rig(model_url: str = NOWHERE) -> Iterator[Rig]:
 
 async def all_asleep(client: Client) -> None:
     """A bell leaves the inbox last of all, once its item's record says that it waits again."""
-    while (await client.bus.connection.api("STREAM.INFO.HOLON_INBOX"))["state"]["messages"]:
+    while (await client.bus.connection.state(layout.INBOX))["messages"]:
         await asyncio.sleep(0.005)
 
 

@@ -13,3 +13,5 @@ class World(Record):
     """What is set up outside the settings: "github" for a token, "sources" for other sources."""
     held_until: datetime | None = None
     """Commits, routing and retention wait for a backup, which renews this while it lives."""
+    copied_until: datetime | None = None
+    """Likewise, but for all of the backup's length. Hosts move and drop no files meanwhile."""

@@ -20,7 +20,7 @@ from holon.work import Ask, Day, Task, Timer
 from holon.world import World
 from holon_bus import access, layout
 from holon_bus.buckets import Bucket
-from holon_bus.codec import Codec, R, Undecodable
+from holon_bus.codec import Codec, NewerFormat, R, Undecodable
 from holon_bus.connection import TIMEOUT, Connection, Unreachable
 from holon_bus.deeds import Deeds
 from holon_bus.insisting import REQUEST_ID, insist
@@ -65,7 +65,7 @@ class Bus:
         self.journal = Journal(connection, codec)
         self.routes = Routes(self)
         self.standing = Standing(self)
-        self.room = Room(self.settings)
+        self.room = Room(connection, self.settings)
         self.deeds = Deeds(connection, codec)
         self.agents = Bucket(connection, codec, "agents", AgentView)
         self.work_items = Bucket(connection, codec, "workitems", WorkView)
@@ -110,6 +110,11 @@ class Bus:
             await asyncio.sleep(0.1)
         return world
 
+    async def after_backups(self) -> World:
+        while (world := await self.world()).copied_until and world.copied_until > now():
+            await asyncio.sleep(0.5)
+        return world
+
     async def change_world(self, **changes: Any) -> None:
         await self._world.change("current", lambda old: (old or World()).but(**changes))
 
@@ -149,7 +154,7 @@ class Bus:
         self, subject: str, kind: type[R], heard: Callable[[R], Awaitable[None]]
     ) -> contextlib.AbstractAsyncContextManager[None]:
         async def on_message(message: Msg) -> None:
-            with contextlib.suppress(Undecodable):
+            with contextlib.suppress(Undecodable, NewerFormat):
                 await heard(await self.codec.decode(kind, message.data))
 
         return self.connection.listen(subject, on_message)

@@ -31,8 +31,12 @@ class Undecodable(HolonError):
         super().__init__("invalid", f"It cannot be read: {why}.")
 
 
-class NewerFormat(Undecodable):
+class NewerFormat(HolonError):
     """Nothing is wrong with the record: it is left as it is, for a newer Holon."""
+
+    def __init__(self, found: int) -> None:
+        why = f"it has format {found}, and this Holon reads {FORMAT}"
+        super().__init__("invalid", f"It cannot be read: {why}.")
 
 
 def pack(fields: dict[str, Any]) -> bytes:
@@ -50,7 +54,7 @@ def unpack(data: bytes) -> dict[str, Any]:
     if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
         raise Undecodable("it is not a Holon record")
     if fields["format"] > FORMAT:
-        raise NewerFormat(f"it has format {fields['format']}, and this Holon reads {FORMAT}")
+        raise NewerFormat(fields["format"])
     return fields
 
 

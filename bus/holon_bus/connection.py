@@ -59,7 +59,7 @@ class Stored:
     data: bytes
     headers: bytes = b""
     time: str = ""
-    """Like the headers, known only of a message that was read by itself."""
+    """Like the headers, not known of a message that a queue handed out."""
     deliveries: int = 0
     """How often a queue has handed it out."""
 
@@ -229,25 +229,43 @@ class Connection:
     async def next(self, stream: str, subject: str, after: int) -> Stored | None:
         return await self._get(stream, next_by_subj=subject, seq=after + 1)
 
+    async def state(self, stream: str) -> dict[str, int]:
+        return dict((await self.api(f"STREAM.INFO.{stream}"))["state"])
+
     async def end(self, stream: str) -> int:
         """The stream's last sequence."""
-        return int((await self.api(f"STREAM.INFO.{stream}"))["state"]["last_seq"])
+        return (await self.state(stream))["last_seq"]
+
+    async def subjects(self, stream: str, pattern: str) -> dict[str, int]:
+        """How many messages each matching subject holds."""
+        counts: dict[str, int] = {}
+        while True:
+            before = len(counts)
+            info = await self.api(f"STREAM.INFO.{stream}", subjects_filter=pattern, offset=before)
+            counts |= info["state"].get("subjects") or {}
+            if len(counts) == before or len(counts) >= info.get("total", 0):
+                return counts
 
     async def scan(self, stream: str, subject: str, after: int = 0) -> list[Stored]:
-        """All that is stored after a sequence: a few by single reads, more in bulk."""
-        found: list[Stored] = []
-        # A work queue allows no second consumer.
-        is_queue = layout.STREAMS.get(stream, {}).get("retention") == "workqueue"
-        in_bulk_from = math.inf if is_queue else _SINGLE_READS
-        while stored := await self.next(stream, subject, found[-1].seq if found else after):
-            found.append(stored)
-            if len(found) >= in_bulk_from:
-                found += await self.page(stream, subject, stored.seq)
-                in_bulk_from = len(found) + _SINGLE_READS
-        return found
+        return [stored async for page in self.pages(stream, subject, after) for stored in page]
+
+    async def pages(self, stream: str, subject: str, after: int = 0) -> AsyncIterator[list[Stored]]:
+        """All that is stored after a sequence: a few by single reads, more in bulk.
+
+        Only the leader says that there is no more. No end is fixed first, since a bucket's entry
+        moves when it is written.
+        """
+        singles = 0
+        while stored := await self.next(stream, subject, after):
+            page, singles = [stored], singles + 1
+            # A work queue allows no second consumer.
+            if singles % _SINGLE_READS == 0 and not layout.is_queue(stream):
+                page += await self.page(stream, subject, stored.seq)
+            after = page[-1].seq
+            yield page
 
     async def page(self, stream: str, subject: str, after: int) -> list[Stored]:
-        """The next messages after a sequence, as many as one pull brings."""
+        """The next messages after a sequence, as many as one pull brings in an unbroken row."""
         inbox = self.nats.new_inbox()
         name = await self.reader(
             stream,
@@ -260,12 +278,14 @@ class Connection:
         ended = asyncio.Event()
 
         async def arrived(message: Msg) -> None:
-            if message.reply:
-                found.append(
-                    Stored(message.subject, message.metadata.sequence.stream, message.data)
-                )
-            if not message.reply or len(found) == _PAGE:
-                ended.set()
+            if message.reply and (meta := message.metadata).sequence.consumer == len(found) + 1:
+                pairs = (message.headers or {}).items()
+                headers = "".join(f"\r\n{name}: {value}" for name, value in pairs).encode()
+                seq, time = meta.sequence.stream, meta.timestamp.isoformat()
+                found.append(Stored(message.subject, seq, message.data, headers, time))
+                if len(found) < _PAGE:
+                    return
+            ended.set()
 
         async with self.listen(inbox, arrived):
             pull = json.dumps({"batch": _PAGE, "max_bytes": 16 * 2**20, "no_wait": True}).encode()

@@ -33,17 +33,6 @@ async def find_commit(connection: Connection, agent_id: str, address: int) -> St
 
 
 async def forget_commits(connection: Connection, agent_id: str, below: int) -> None:
-    for subject in await subjects(connection, STREAM, commit(agent_id, "*", "*")):
+    for subject in await connection.subjects(STREAM, commit(agent_id, "*", "*")):
         if number(subject) < below:
             await connection.api(f"STREAM.PURGE.{STREAM}", filter=subject)
-
-
-async def subjects(connection: Connection, stream: str, pattern: str) -> set[str]:
-    found: set[str] = set()
-    while True:
-        endpoint = f"STREAM.INFO.{stream}"
-        info = await connection.api(endpoint, subjects_filter=pattern, offset=len(found))
-        before = len(found)
-        found.update(info["state"].get("subjects") or ())
-        if len(found) == before or len(found) >= info.get("total", 0):
-            return found

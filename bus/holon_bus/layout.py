@@ -92,6 +92,10 @@ ALARMS = Queue(TIMERS, "alarms", TIMERS_SUBJECT)
 ROUTER = Queue(EVENTS, "router", "holon.events.*")
 
 
+def is_queue(stream: str) -> bool:
+    return STREAMS.get(stream, {}).get("retention") == "workqueue"
+
+
 def jobs_queue(host: str) -> Queue:
     return Queue(JOBS, f"host-{host}", f"holon.jobs.{host}")
 

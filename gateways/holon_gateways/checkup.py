@@ -57,7 +57,8 @@ def _disk(home: Home) -> Finding:
     limits = StorageSettings()
     with contextlib.suppress(HolonError):  # Another check reports a bad file.
         limits = load_settings(home).storage
-    free, least = shutil.disk_usage(nearest).free, room.floor(nearest, limits)
+    total, _, free = shutil.disk_usage(nearest)
+    least = room.floor(total, limits)
     text = f"{in_units(free)} free. New input is refused below {in_units(least)}."
     if free >= LOW_FLOORS * least:
         return "ok", text

@@ -18,6 +18,7 @@ from typer.testing import CliRunner
 from holon.agents import Agent
 from holon.effects import SendJob
 from holon.events import Commit
+from holon.guidance import RetireHome
 from holon.inputs import Input, JobDone
 from holon.jobs import Job, RunCommand, WriteFile
 from holon.records import HolonError
@@ -37,6 +38,8 @@ from holon_bus.owners import Ownership
 from holon_bus.queues import Consumer
 from holon_gateways.cli.main import app
 from holon_workers.host import backup as host_part
+from holon_workers.host import guidance
+from holon_workers.host.paths import Place
 from support.bus import OutsideBus
 from support.cluster import Cluster
 from support.waiting import eventually
@@ -207,7 +210,7 @@ async def test_only_events_that_were_not_routed_are_routed(bus, home, tmp_path):
 
 
 async def test_a_commit_during_the_hold_makes_it_try_again(bus, home, monkeypatch):
-    subjects, late = streams.subjects, []
+    subjects, late = bus.connection.subjects, []
 
     async def with_a_late_commit(*args):
         assert (await bus.world()).held_until > now()
@@ -215,7 +218,7 @@ async def test_a_commit_during_the_hold_makes_it_try_again(bus, home, monkeypatc
             late.append(await commit(bus, "a"))
         return await subjects(*args)
 
-    monkeypatch.setattr(streams, "subjects", with_a_late_commit)
+    monkeypatch.setattr(bus.connection, "subjects", with_a_late_commit)
     with opened(await take(bus, home)) as archive:
         assert [message.seq for message in archive.messages(layout.JOURNAL)] == late
     late.clear()
@@ -227,6 +230,22 @@ async def test_a_commit_during_the_hold_makes_it_try_again(bus, home, monkeypatc
         opened(home.path.with_name("file")).__enter__()
 
 
+async def test_a_home_whose_agent_ends_during_a_backup_is_in_it(bus, home):
+    (home.folder("agents", "child") / "work.txt").write_text("written before the cut")
+    chunks = Backup(bus, home).chunks()
+    async with guidance.serve(bus, home, "local") as handlers:
+        data = await anext(chunks)
+        retire = handlers.actions[RetireHome](Place(home, "child", None), RetireHome(), None)
+        retiring = asyncio.create_task(retire)
+        async for chunk in chunks:
+            data += chunk
+        assert not retiring.done() and (await retiring).directory
+    (file := home.path.with_name("file")).write_bytes(data)
+    with opened(file) as archive:
+        names = [entry.name for _, entry in hosts.entries(archive, archive.manifest.hosts["local"])]
+    assert "agents/child/work.txt" in names
+
+
 async def test_the_hold_is_renewed_and_never_long(bus, monkeypatch):
     monkeypatch.setattr(taking, "HOLD", timedelta(seconds=0.2))
     ends = set()
@@ -235,7 +254,7 @@ async def test_the_hold_is_renewed_and_never_long(bus, monkeypatch):
         ends.add((await bus.world()).held_until)
         return len(ends) > 2
 
-    async with taking._holding(bus):
+    async with taking._holding(bus, "held_until"):
         await eventually(was_renewed)
     assert max(ends) <= now() + taking.HOLD
 

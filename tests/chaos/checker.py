@@ -1,10 +1,5 @@
-"""The verdict. Holon's records can add a violation, but the truth is what was seen from outside.
+"""The verdict. Holon's records can add a violation, but the truth is what was seen from outside."""
 
-The one thing that they can excuse is a message that was set aside, and then only if the
-operator's inbox said so during the run.
-"""
-
-import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -55,15 +50,11 @@ class Evidence:
     def unknown(self):
         return {number for call in self.ledger.calls for number in call.unknown}
 
-    def set_aside(self, pattern):
-        return any(
-            re.search(pattern, text) and any(id in entry for entry in self.ledger.reported)
-            for id, text in self.records.set_aside.items()
-        )
-
 
 def nothing_lost(evidence):
     yield from evidence.ledger.refusals
+    for id, text in evidence.records.set_aside.items():
+        yield f"The harmless message {id} was set aside: {text[:60]}"
     for sent in evidence.accepted:
         what = f"{sent.way} {sent.number} of {sent.agent}"
         if sent.way == "decision":
@@ -72,15 +63,11 @@ def nothing_lost(evidence):
             yield f"The {what} is not in the journal"
         elif sent.way == "item":
             continue  # Its messages show whether it had a turn.
-        elif sent.number not in evidence.kept[sent.agent, sent.talk][0] and not evidence.set_aside(
-            f"input-{sent.number}-"
-        ):
+        elif sent.number not in evidence.kept[sent.agent, sent.talk][0]:
             yield f"The {what} did not reach the model in {sent.talk}"
     for sent in evidence.obeyed:
         told = sent.number in evidence.kept[sent.agent, sent.talk][1]
         if sent.order in RESULTS and not told:
-            if evidence.set_aside(rf"(result-|n=|ask ){sent.number}\b"):
-                continue
             yield f"The outcome of {sent.order} {sent.number} did not reach the model"
 
 
@@ -162,7 +149,10 @@ def one_chain(evidence):
 
 
 def quick_recovery(evidence):
-    for seconds in recoveries(evidence.ledger)[0]:
+    alone, _ = recoveries(evidence.ledger)
+    if not alone and any(fault.kind == LONE_KILL for fault in evidence.ledger.faults):
+        yield "No staged death could be timed"
+    for seconds in alone:
         if seconds > RECOVERY_SECONDS:
             yield f"Work went on only {seconds:.1f} s after an agent worker's death"
 

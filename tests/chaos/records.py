@@ -56,7 +56,7 @@ async def _queued(bus, hosts):
         info = await bus.connection.api(f"CONSUMER.INFO.{queue.stream}.{queue.name}")
         if count := info["num_pending"] + info["num_ack_pending"]:
             found.append(f"{count} messages are still in the queue {queue.name}")
-    if count := (await bus.connection.api(f"STREAM.INFO.{layout.INBOX}"))["state"]["messages"]:
+    if count := (await bus.connection.state(layout.INBOX))["messages"]:
         found.append(f"{count} messages are still in the inbox")
     return found
 

@@ -39,7 +39,6 @@ def findings(evidence, memory, fleet):
         },
         "allowed": {
             "outcomes told as unknown": len(evidence.unknown),
-            "messages set aside": len(records.set_aside),
             "events that overtook another": len(checker.overtaken(evidence, "event")),
             "tracebacks in the logs": tracebacks,
             **{f"inbox: {text}": count for text, count in reported.items()},

@@ -11,7 +11,6 @@ import json
 import random
 import re
 import time
-from collections import Counter
 
 from chaos.ledger import GENERAL, RESULTS, Sent
 from chaos.model import ASK_RULE
@@ -39,7 +38,6 @@ class Senders:
         self._options, self._fleet, self._model, self._ledger = options, fleet, model, ledger
         self._numbers = itertools.count(1)
         self._ports = sorted(fleet.ports)
-        self._set_aside = Counter()
         self._one_of_each = iter(ORDERS)
         self.agents = [f"a{n:02}" for n in range(options.agents)]
         self.accepted = 0
@@ -87,24 +85,20 @@ class Senders:
 
         # The first burst does not wait for the item's first turn, so it races with its WaitFor.
         for _ in range(dice.randint(*BURSTS)):
-            burst, aside = [], self._set_aside[agent]
+            burst = []
             for way in dice.choices([*WAYS], WAYS.values(), k=dice.randint(*BURST)):
                 [order] = dice.choices([*ORDERS], ORDERS.values())
                 order = order if way == "enqueue" else next(self._one_of_each, order)
                 burst.append(await say(way, "note" if way == "enqueue" else order))
-            await self._heard(agent, burst, aside)
+            await self._heard(agent, burst)
             if enough():
                 break
         # As an event, the order to finish comes last. An operator's would pass events that are
         # still unread, after a crash, and an item may be completed without reading those.
-        while True:
-            aside = self._set_aside[agent]
-            await self._heard(agent, [finish := await say("event", "finish")], aside)
-            if finish.number in self._model.heard:
-                break
+        await self._heard(agent, [await say("event", "finish")])
         await self._completed(agent, item)
 
-    async def _heard(self, agent, burst, aside):
+    async def _heard(self, agent, burst):
         model, began = self._model, time.monotonic()
 
         def missing():
@@ -113,15 +107,11 @@ class Senders:
             return unheard + [one for one in owed if one.number not in model.told]
 
         while left := missing():
-            # What was set aside never comes. The checker sees to it that it is the same input.
-            excused = len(left) <= self._set_aside[agent] - aside
             model.news[agent].clear()
             try:
-                async with asyncio.timeout(self._options.patience / (3 if excused else 1)):
+                async with asyncio.timeout(self._options.patience):
                     await model.news[agent].wait()
             except TimeoutError:
-                if excused:
-                    return
                 self._stalled(f"{agent} owes {[f'{s.way} {s.number} {s.order}' for s in left]}")
             self._ledger.longest_wait = max(self._ledger.longest_wait, time.monotonic() - began)
             if time.monotonic() - began > 5 * self._options.patience:
@@ -160,10 +150,7 @@ class Senders:
                 await self._send(decision, f"{path}/{asked.order}", {})
                 return
             self._ledger.reported.append(ask["text"])
-            if ask["topic"].startswith("set_aside"):
-                self._set_aside[agent] += 1
-                self._model.news[agent].set()
-            elif "Workers keep dying" in ask["text"]:
+            if "Workers keep dying" in ask["text"]:
                 await self._http(f"{path}/answer", {"text": "Try again."}, ask["id"])
 
     def _new(self, *fields):

@@ -60,6 +60,7 @@ DOCTORED = {
     "not in the journal": (lambda e: e.records.admitted.pop(1), {LOST}),
     "outcome never told": (lambda e: last_call(e, results=(2, 3, 4)), {LOST}),
     "refused": (lambda e: e.ledger.refusals.append("404"), {LOST}),
+    "set aside": (lambda e: e.records.set_aside.update(msg_6="input-6-note"), {LOST}),
     "input twice": (lambda e: last_call(e, inputs=(2, 3, 4, 5, 6, 6)), {TWICE}),
     "outcome twice": (lambda e: last_call(e, results=(2, 3, 4, 5, 5)), {TWICE}),
     "twice in the journal": (lambda e: e.records.admitted.update([6]), {TWICE}),
@@ -81,6 +82,7 @@ DOCTORED = {
     "a fork": (lambda e: e.records.chain.append(("a", 4, 1)), {CHAIN}),
     "a gap": (lambda e: e.records.chain.pop(0), {CHAIN}),
     "no replay": (lambda e: e.records.broken.append("KeyError"), {CHAIN}),
+    "no death timed": (lambda e: e.ledger.faults.append(Fault("bus kill", 5, 6)), {RECOVERY}),
     "slow to go on": (lambda e: last_call(e, received=19.5), {RECOVERY}),
 }
 
@@ -89,21 +91,6 @@ DOCTORED = {
 def test_doctored_evidence_fails_its_check_and_no_other(case):
     doctor, checks = DOCTORED[case]
     doctor(evidence := sound())
-    assert failing(evidence) == checks
-
-
-@pytest.mark.parametrize(
-    ("text", "entry", "checks"),
-    [
-        ("input-6-note", "Message msg_6 was set aside", set()),
-        ("input-6-note", "Something else", {LOST}),
-        ("input-66-note", "Message msg_6 was set aside", {LOST}),
-    ],
-)
-def test_only_the_message_that_was_set_aside_and_reported_is_excused(text, entry, checks):
-    last_call(evidence := sound(), inputs=(2, 3, 4, 5))
-    evidence.records.set_aside["msg_6"] = text
-    evidence.ledger.reported.append(entry)
     assert failing(evidence) == checks
 
 

@@ -73,7 +73,7 @@ async def test_old_trace_goes_but_an_old_open_item_keeps_its_conversation(store)
     await main.reply(text="Read.")
     await main.send(inputs.CloseWork(work_item_id=item, state="cancelled"))
     await store.sweep(days=92)
-    copies = await kept.subjects(bus.connection, kept.STREAM, kept.commit("main", "open", "*"))
+    copies = await bus.connection.subjects(kept.STREAM, kept.commit("main", "open", "*"))
     assert {kept.number(copy) for copy in copies} == set(await conversation(bus, main))
 
 

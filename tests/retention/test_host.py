@@ -56,6 +56,17 @@ async def test_the_cap_drops_the_oldest_output(store, tmp_path):
     assert [path.parent.name for path in store.home.path.glob("spool/*/dropped")] == ["task_0"]
 
 
+async def test_evidence_does_not_count_towards_the_cap(store, tmp_path):
+    host, main = Host(store.home, tmp_path), await store.agent()
+    await main.open_item("Build", call("ExecCommand", cmd="make"))
+    (evidence,) = main.state.tasks
+    await host.run("head -c 300000 /dev/zero", id=evidence)
+    await host.run("echo fresh", id="task_fresh")
+    await store.limit(output_max_mb=0.25)
+    await sweep(store)
+    assert not list(store.home.path.glob("spool/*/dropped"))
+
+
 async def test_trash_scratch_and_mirrors_go_but_not_a_reports_files_or_a_mirror_in_use(store):
     home, author = store.home, await store.agent("run-1")
     await author.open_item("Write", call("WriteFile", path="notes/a.md", content="x"))

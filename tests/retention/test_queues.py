@@ -1,27 +1,47 @@
 """A server that is killed between an ack and the removal of its message keeps the message."""
 
+import pytest
+
+from holon.inputs import Input, Recheck
 from holon_bus import layout
 from holon_workers.retention.queues import clear_queues
 
 
-async def test_acked_input_goes_if_it_was_admitted_and_rings_again_if_not(
-    store, monkeypatch, caplog
-):
-    bus, main = store.bus, await store.agent()
-    connection, lane, api = bus.connection, layout.lane("main", "tasks"), bus.connection.api
-    admitted, unread, _ = [(await connection.append(lane, text))[0] for text in (b"a", b"b", b"c")]
-    head = (await bus.journal.head("main")).commit
-    await bus.journal.append(main.state, head.but(prev=main.state.seq, cursors={"tasks": admitted}))
+def acked(monkeypatch, connection, queue, upto):
+    api = connection.api
 
     async def as_after_the_kill(endpoint, **body):
-        if endpoint != f"CONSUMER.LIST.{layout.INBOX}":
+        if endpoint != f"CONSUMER.LIST.{queue.stream}":
             return await api(endpoint, **body)
-        config = {"filter_subject": layout.DOORBELL.subject}
-        return {"consumers": [{"config": config, "ack_floor": {"stream_seq": unread}}]}
+        config = {"filter_subject": queue.subject}
+        return {"consumers": [{"config": config, "ack_floor": {"stream_seq": upto}}]}
 
     monkeypatch.setattr(connection, "api", as_after_the_kill)
+
+
+@pytest.mark.parametrize("name", ["operator", "tasks", "events"])
+async def test_acked_input_goes_if_it_was_admitted_and_else_one_bell_rings_for_all(
+    store, monkeypatch, caplog, name
+):
+    bus, main = store.bus, await store.agent()
+    connection, lane = bus.connection, layout.lane("main", name)
+    admitted, _, unread = [(await connection.append(lane, text))[0] for text in (b"a", b"b", b"c")]
+    head = (await bus.journal.head("main")).commit
+    await bus.journal.append(main.state, head.but(prev=main.state.seq, cursors={name: admitted}))
+    acked(monkeypatch, connection, layout.DOORBELL, unread)
     await clear_queues(bus)
     await clear_queues(bus)
-    assert [one.data for one in await connection.scan(layout.INBOX, lane)] == [b"b", b"c", b"b"]
+    b, c, bell = [one.data for one in await connection.scan(layout.INBOX, lane)]
+    assert (b, c, (await bus.codec.decode(Input, bell)).body) == (b"b", b"c", Recheck())
     assert "would not ring again" in caplog.text
     caplog.clear()
+
+
+async def test_an_acked_job_is_queued_again_before_it_goes(store, monkeypatch):
+    connection, queue = store.bus.connection, layout.jobs_queue("local")
+    seq, _ = await connection.append(queue.subject, b"job")
+    acked(monkeypatch, connection, queue, seq)
+    await clear_queues(store.bus)
+    await clear_queues(store.bus)
+    left = await connection.scan(layout.JOBS, queue.subject)
+    assert [(one.seq, one.data) for one in left] == [(seq + 1, b"job")]

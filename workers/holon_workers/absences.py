@@ -26,9 +26,8 @@ async def watch_hosts(bus: Bus) -> None:
 
 
 async def _hosts_with_jobs(bus: Bus) -> set[str]:
-    subjects = layout.jobs_queue("*").subject
-    info = await bus.connection.api(f"STREAM.INFO.{layout.JOBS}", subjects_filter=subjects)
-    return {subject.rpartition(".")[2] for subject in info["state"].get("subjects") or ()}
+    subjects = await bus.connection.subjects(layout.JOBS, layout.jobs_queue("*").subject)
+    return {subject.rpartition(".")[2] for subject in subjects}
 
 
 async def _look_at(bus: Bus, host: str, told: dict[str, set[str]]) -> None:

@@ -6,7 +6,7 @@ from holon.inputs import Input, Tick
 from holon.messages import RUNTIME
 from holon_bus import layout
 from holon_bus.bus import Alarm, Bus, now
-from holon_bus.codec import NewerFormat, Undecodable
+from holon_bus.codec import Undecodable
 from holon_bus.connection import Stored
 from holon_bus.fault_points import reach
 from holon_bus.queues import Consumer
@@ -21,8 +21,6 @@ async def ring_alarms(bus: Bus) -> None:
     async def look_at(stored: Stored) -> float | None:
         try:
             alarm = await bus.codec.decode(Alarm, stored.data)
-        except NewerFormat:
-            raise
         except Undecodable as error:
             log.error("Dropped alarm %d. %s", stored.seq, error)
             return None

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 from holon.outside import OutsideEvent
 from holon_bus import layout
 from holon_bus.bus import Bus
-from holon_bus.codec import NewerFormat, Undecodable
+from holon_bus.codec import Undecodable
 from holon_bus.connection import Stored
 from holon_bus.queues import Consumer
 from holon_bus.routes import Routed
@@ -21,8 +21,6 @@ async def route_events(bus: Bus) -> None:
     async def route(stored: Stored) -> None:
         try:
             event = await bus.codec.decode(OutsideEvent, stored.data)
-        except NewerFormat:
-            raise
         except Undecodable as error:
             log.warning("Passed over event %d on %r. %s", stored.seq, stored.subject, error)
             return

@@ -30,6 +30,7 @@ from holon_bus.bus import Bus, now
 from holon_bus.codec import Undecodable
 from holon_bus.news import Bookmark
 from holon_bus.queues import Consumer
+from holon_bus.setup import stream_configs
 
 UNKNOWN = (
     "Its outcome is unknown: Holon was restored from a backup that was made before it had a "
@@ -59,7 +60,7 @@ def check(archive: Archive) -> None:
             valid_name(name)
         if not manifest.streams.keys() >= streams.GAP_SUBJECTS.keys():
             raise ValueError("its manifest lacks a stream")
-        if strange := manifest.streams.keys() - set(streams.all_streams()):
+        if strange := manifest.streams.keys() - stream_configs().keys():
             text = f"The backup holds the stream {min(strange)!r}, which this Holon does not know."
             raise HolonError("conflict", text, "Restore it with the release that made it.")
         for stream in manifest.streams:
@@ -78,11 +79,11 @@ async def make_room(bus: Bus) -> None:
     connection = bus.connection
     if await standstill.marks(bus).get(standstill.KEY) == Restore(stage="unfinished"):
         # The mark goes last, so that this too may be interrupted.
-        for stream in sorted(streams.all_streams(), key="KV_settings".__eq__):
+        for stream in sorted(stream_configs(), key="KV_settings".__eq__):
             await connection.api(f"STREAM.DELETE.{stream}")
         return
-    for stream in streams.all_streams():
-        state = (await connection.api(f"STREAM.INFO.{stream}"))["state"]
+    for stream in stream_configs():
+        state = await connection.state(stream)
         if state["last_seq"] or state["consumer_count"]:
             text = f"The bus is not empty: Holon has used its stream {stream}."
             hint = "Restore to a new server or account, before any worker joins it."

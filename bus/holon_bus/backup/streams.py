@@ -1,17 +1,14 @@
 """Reading a whole stream with its headers, and storing it again under the same sequences."""
 
 import asyncio
-import contextlib
 import json
 from collections.abc import AsyncIterator, Iterable
 from datetime import UTC, datetime, timedelta
 
-from nats.aio.msg import Msg
-
 from holon.records import HolonError
 from holon_bus import layout
 from holon_bus.backup.archive import Message
-from holon_bus.connection import TIMEOUT, Connection, Stored
+from holon_bus.connection import Connection, Stored
 
 BLOBS = f"OBJ_{layout.BLOBS}"
 GAP_SUBJECTS = {
@@ -21,73 +18,21 @@ GAP_SUBJECTS = {
     layout.INDEX: "holon.index.-",
 }
 """For the streams whose sequences other records name: a subject that no valid name gives."""
-_BULK, _BULK_BYTES = 2000, 4 * 2**20
-_SINGLE_READS = 4
+_BULK_BYTES = 4 * 2**20
 _IN_FLIGHT = 500
 _PATIENCE = 120
 
 
-def all_streams() -> list[str]:
-    return [*layout.STREAMS, *(f"KV_{bucket}" for bucket in layout.BUCKETS), BLOBS]
-
-
-def is_queue(stream: str) -> bool:
-    return layout.STREAMS.get(stream, {}).get("retention") == "workqueue"
-
-
 async def read(connection: Connection, stream: str, after: int) -> AsyncIterator[list[Message]]:
-    """Until the leader has no more. No end is fixed first: a bucket's entry moves when written."""
-    reads = 0
-    while stored := await connection.next(stream, ">", after):
-        batch, reads = [_from_leader(stream, stored)], reads + 1
-        # A work queue takes no consumer beside its workers'.
-        if reads % _SINGLE_READS == 0 and not is_queue(stream):
-            batch += await _pull(connection, stream, stored.seq)
-        after = batch[-1].seq
-        yield batch
+    async for page in connection.pages(stream, ">", after):
+        yield [_message(stream, stored) for stored in page]
 
 
-async def subjects(connection: Connection, stream: str) -> set[str]:
-    found: set[str] = set()
-    while True:
-        info = await connection.api(f"STREAM.INFO.{stream}", subjects_filter=">", offset=len(found))
-        page = info["state"].get("subjects") or {}
-        found |= page.keys()
-        if not page or len(found) >= info["total"]:
-            return found
-
-
-def _from_leader(stream: str, stored: Stored) -> Message:
+def _message(stream: str, stored: Stored) -> Message:
     pairs = (line.partition(":") for line in stored.headers.decode().split("\r\n")[1:] if line)
     headers = {name: value.strip() for name, _, value in pairs}
     kept = _lasting(stream, headers, datetime.fromisoformat(stored.time))
     return Message(stored.seq, stored.subject, kept, stored.data)
-
-
-async def _pull(connection: Connection, stream: str, after: int) -> list[Message]:
-    """As many as come in an unbroken row. It may be a replica that answers, and so fewer."""
-    found: list[Message] = []
-    inbox, ended = connection.nats.new_inbox(), asyncio.Event()
-
-    async def arrived(message: Msg) -> None:
-        if message.reply and (meta := message.metadata).sequence.consumer == len(found) + 1:
-            headers = _lasting(stream, message.headers or {}, meta.timestamp)
-            found.append(Message(meta.sequence.stream, message.subject, headers, message.data))
-            if len(found) < _BULK:
-                return
-        ended.set()
-
-    name = await connection.reader(
-        stream, deliver_policy="by_start_sequence", opt_start_seq=after + 1
-    )
-    consumer = f"{stream}.{name}"
-    async with connection.listen(inbox, arrived):
-        pull = json.dumps({"batch": _BULK, "max_bytes": _BULK_BYTES, "no_wait": True}).encode()
-        await connection.announce(f"$JS.API.CONSUMER.MSG.NEXT.{consumer}", pull, inbox)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(ended.wait(), TIMEOUT)
-    await connection.announce(f"$JS.API.CONSUMER.DELETE.{consumer}", b"", inbox)
-    return found
 
 
 def _lasting(stream: str, headers: dict[str, str], stored_at: datetime) -> dict[str, str]:

@@ -27,6 +27,7 @@ from holon_bus.config_files import CONFIG, CREDENTIALS
 from holon_bus.connection import Unreachable
 from holon_bus.home import Home
 from holon_bus.owners import Ownership
+from holon_bus.setup import stream_configs
 
 HOLD = timedelta(seconds=4)
 TRIES = 20
@@ -43,7 +44,7 @@ def _in_order() -> list[str]:
     to it: events after cursors and the index, and blobs last. The journal is first, since it is
     purged only after its snapshot is written.
     """
-    between = [name for name in streams.all_streams() if name not in (layout.JOURNAL, *_LAST)]
+    between = [name for name in stream_configs() if name not in (layout.JOURNAL, *_LAST)]
     return [layout.JOURNAL, *between, *_LAST]
 
 
@@ -74,9 +75,10 @@ class Backup:
             contextlib.closing(Writer(spill)) as writer,
         ):
             try:
-                async for _ in self._write(writer):
-                    for chunk in writer.drain():
-                        yield chunk
+                async with _holding(self._bus, "copied_until"):
+                    async for _ in self._write(writer):
+                        for chunk in writer.drain():
+                            yield chunk
             except (HolonError, OSError) as error:
                 writer.add(FAILURE, str(error).encode(errors="replace"))
                 writer.close()
@@ -95,7 +97,7 @@ class Backup:
             with contextlib.suppress(FileNotFoundError):
                 writer.add(name, (self._home.path / name).read_bytes())
         for stream in self._streams:
-            if not streams.is_queue(stream):
+            if not layout.is_queue(stream):
                 async for _ in self._copy(writer, stream):
                     yield
         manifest = await self._cut(writer)
@@ -112,13 +114,13 @@ class Backup:
 
     async def _cut(self, writer: Writer) -> Manifest:
         began, connection = time.monotonic(), self._bus.connection
-        async with _holding(self._bus):
+        async with _holding(self._bus, "held_until"):
             for _ in range(TRIES):
                 end, routed = await self._bus.journal.end(), await self._routed()
                 for stream in self._streams:
                     async for _ in self._copy(writer, stream):
                         pass
-                journals = await streams.subjects(connection, layout.JOURNAL)
+                journals = await connection.subjects(layout.JOURNAL, ">")
                 # A step that was under way, or a worker that thaws, commits in spite of the hold.
                 if await self._bus.journal.end() == end:
                     return Manifest(
@@ -138,7 +140,7 @@ class Backup:
     async def _copy(self, writer: Writer, stream: str) -> AsyncIterator[None]:
         """What has come since the last time. A queue also shrinks, so it is read anew."""
         connection, member = self._bus.connection, f"bus/{stream}.{uuid.uuid4().hex[:8]}.msgpack"
-        anew = streams.is_queue(stream)
+        anew = layout.is_queue(stream)
         members = () if anew else self._streams[stream].members
         read_to = 0 if anew else self._read_to.get(stream, 0)
         # Taken before the read: a later end could cover a message that was not copied.
@@ -200,20 +202,20 @@ class Backup:
 
 
 @contextlib.asynccontextmanager
-async def _holding(bus: Bus) -> AsyncIterator[None]:
+async def _holding(bus: Bus, until: str) -> AsyncIterator[None]:
     """The hold lapses by itself, so a backup that is killed frees the system."""
 
     async def renew() -> None:
         while True:
             await asyncio.sleep(HOLD.total_seconds() / 4)
             with contextlib.suppress(HolonError):
-                await bus.change_world(held_until=now() + HOLD)
+                await bus.change_world(**{until: now() + HOLD})
 
-    await bus.change_world(held_until=now() + HOLD)
+    await bus.change_world(**{until: now() + HOLD})
     renewing = asyncio.create_task(renew())
     try:
         yield
     finally:
         renewing.cancel()
         with contextlib.suppress(HolonError):
-            await bus.change_world(held_until=None)
+            await bus.change_world(**{until: None})

@@ -15,7 +15,7 @@ from holon.text import headline, size
 from holon_bus import layout
 from holon_bus.bus import now
 from holon_bus.client.sender import Sender
-from holon_bus.codec import Undecodable
+from holon_bus.codec import NewerFormat, Undecodable
 
 MAX_EVENT_BYTES = 25 * 2**20
 _SEARCHED_EVENTS = 5000
@@ -100,7 +100,7 @@ class Events:
             seqs = [seq for seq in reversed(positions) if gone < seq < below]
         found, routed = [], await self.routed()
         for seq in seqs:
-            with contextlib.suppress(Undecodable):
+            with contextlib.suppress(Undecodable, NewerFormat):
                 event = await self._bus.routes.event(seq)
                 if event and source in (None, event.source):
                     found.append(await self._view(event, seq, routed))
@@ -117,8 +117,7 @@ class Events:
         return (await self._view(event, seq, await self.routed())).but(data=json.loads(event.data))
 
     async def _dropped(self) -> int:
-        info = await self._bus.connection.api(f"STREAM.INFO.{layout.EVENTS}")
-        return max(int(info["state"]["first_seq"]) - 1, 0)
+        return max((await self._bus.connection.state(layout.EVENTS))["first_seq"] - 1, 0)
 
     async def routed(self) -> int:
         """The sequence up to which the router is done."""

@@ -1,7 +1,6 @@
 """What uses the disk, on the bus and on each host, against the limits."""
 
 import contextlib
-import shutil
 from collections import Counter
 
 from holon.records import HolonError, Record
@@ -42,7 +41,7 @@ async def of_bus(bus: Bus) -> Disk:
             f"Events are kept past their limits for {holder.thread} of {holder.agent_id}, which "
             "may still ask for them. They go once it closes or waits for a resource."
         )
-    return Disk(name="bus", uses=uses, free_bytes=await _free(bus), warning=warning)
+    return Disk(name="bus", uses=uses, free_bytes=await bus.room.free(), warning=warning)
 
 
 async def of_host(bus: Bus, host: str) -> Disk:
@@ -50,11 +49,3 @@ async def of_host(bus: Bus, host: str) -> Disk:
         disk = await bus.ask(layout.host_part(host, PART), Record(), Disk, ANSWER_SECONDS)
         return disk.but(name=f"host {host}")
     return Disk(name=f"host {host}", warning="It does not answer.")
-
-
-async def _free(bus: Bus) -> int | None:
-    if bus.room.store:
-        return shutil.disk_usage(bus.room.store).free
-    account = await bus.connection.api("INFO")
-    allowed = account["limits"]["max_storage"]
-    return max(allowed - account["storage"], 0) if allowed > 0 else None

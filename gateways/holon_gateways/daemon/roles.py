@@ -26,7 +26,7 @@ async def play(options: argparse.Namespace) -> None:
         Bus.connect(bus_url(home), patience=BUS_PATIENCE) as bus,
         joined(bus, home, host_name if options.role == "host" else None, stop),
     ):
-        bus.room.store = home.path / "bus" if is_embedded(home) else None
+        bus.room.watch(home.path / "bus" if is_embedded(home) else None)
         for signal_number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
         if options.role == "agent":

@@ -11,7 +11,7 @@ from typing import Any
 from holon.messages import LANES
 from holon_bus import layout
 from holon_bus.bus import Bus, now
-from holon_bus.codec import Undecodable
+from holon_bus.codec import NewerFormat, Undecodable
 from holon_bus.connection import Stored
 
 _READS_AT_ONCE = 50
@@ -26,7 +26,7 @@ class Backlog:
 
 async def inbox(bus: Bus, busy: set[str]) -> dict[str, Backlog]:
     """By lane. A claim keeps one message that has been admitted, and that one is not waiting."""
-    stored = await _counts(bus, layout.INBOX, layout.DOORBELL.subject)
+    stored = await bus.connection.subjects(layout.INBOX, layout.DOORBELL.subject)
     depths: Counter[str] = Counter()
     for subject, count in stored.items():
         depths[subject.split(".")[3]] += count
@@ -52,7 +52,7 @@ async def inbox(bus: Bus, busy: set[str]) -> dict[str, Backlog]:
 
 async def jobs(bus: Bus, hosts: Iterable[str]) -> dict[str, Backlog]:
     """By host. A job stays in its queue while its command runs, and is then not waiting."""
-    stored = await _counts(bus, layout.JOBS, layout.jobs_queue("*").subject)
+    stored = await bus.connection.subjects(layout.JOBS, layout.jobs_queue("*").subject)
     found = dict.fromkeys(hosts, Backlog(0, 0))
     for subject, count in stored.items():
         queue = layout.jobs_queue(host := subject.rpartition(".")[2])
@@ -78,19 +78,7 @@ async def events(bus: Bus) -> Backlog:
 
 
 async def messages(bus: Bus, stream: str) -> int:
-    return int((await bus.connection.api(f"STREAM.INFO.{stream}"))["state"]["messages"])
-
-
-async def _counts(bus: Bus, stream: str, subjects: str) -> dict[str, int]:
-    counts: dict[str, int] = {}
-    while True:
-        info = await bus.connection.api(
-            f"STREAM.INFO.{stream}", subjects_filter=subjects, offset=len(counts)
-        )
-        before = len(counts)
-        counts |= info["state"].get("subjects") or {}
-        if len(counts) in (before, info.get("total", 0)):
-            return counts
+    return (await bus.connection.state(stream))["messages"]
 
 
 async def _consumer(bus: Bus, queue: layout.Queue) -> dict[str, Any] | None:
@@ -102,7 +90,7 @@ async def _consumer(bus: Bus, queue: layout.Queue) -> dict[str, Any] | None:
 
 
 async def _bell(bus: Bus, agent_id: str) -> Stored | None:
-    with contextlib.suppress(Undecodable):
+    with contextlib.suppress(Undecodable, NewerFormat):
         if (head := await bus.journal.head(agent_id)) and head.commit.claim:
             return await bus.connection.at(layout.INBOX, head.commit.claim.bell)
     return None

@@ -70,13 +70,13 @@ async def serve(bus: Bus, home: Home, host: str) -> AsyncIterator[Handlers]:
 
 
 async def sweep(bus: Bus, home: Home, at: float) -> None:
-    limits = (await bus.unheld_world()).settings.storage
+    limits = (await bus.after_backups()).settings.storage
     await _sweep_spools(bus, home, limits, at)
     for path in list(home.path.glob("trash/*-????????T??????-????")):
         if at - _discarded_at(path) > limits.trash_days * DAY and not await _is_evidence(bus, path):
-            await bus.unheld_world()
+            await bus.after_backups()
             await asyncio.to_thread(_remove, path)
-    await bus.unheld_world()
+    await bus.after_backups()
     await asyncio.to_thread(_sweep_files, home, limits, at)
 
 
@@ -90,21 +90,29 @@ class _Ended:
 async def _sweep_spools(bus: Bus, home: Home, limits: StorageSettings, at: float) -> None:
     """A spool is also its command's once-marker, so its output goes long before it does."""
     spools, evidence = await asyncio.to_thread(lambda: sorted(_ended(home, at))), Evidence(bus)
-    used, cap = sum(one.size for one in spools), limits.output_max_mb * MB
+    cap = limits.output_max_mb * MB
+    if sum(one.size for one in spools) > cap:  # Evidence does not count towards it.
+        spools = [one for one in spools if not await _is_needed(one.path, evidence, at)]
+    used = sum(one.size for one in spools)
     excess = used - LOW_WATER * cap if used > cap else 0
     for one in spools:
-        age, spool = (at - one.at) / DAY, Spool(one.path)
+        age = (at - one.at) / DAY
         whole = age > max(MARKER_DAYS, limits.output_days)
-        if not (whole or (one.size and (age > limits.output_days or excess > 0))):
+        is_due = whole or (one.size and (age > limits.output_days or excess > 0))
+        if not is_due or await _is_needed(one.path, evidence, at):
             continue
-        agent_id = (spool.get("agent") or b"").decode()
-        if agent_id and one.path.name in await evidence.tasks(agent_id):
-            (one.path / "needed").touch()
-            os.utime(one.path / "needed", (at, at))
-        elif not spool.supervised():  # What it left running may still write.
-            await bus.unheld_world()
+        if not Spool(one.path).supervised():  # What it left running may still write.
+            await bus.after_backups()
             await asyncio.to_thread(_remove if whole else _drop_output, one.path)
             excess -= one.size
+
+
+async def _is_needed(path: Path, evidence: Evidence, at: float) -> bool:
+    agent_id = (Spool(path).get("agent") or b"").decode()
+    if needed := bool(agent_id) and path.name in await evidence.tasks(agent_id):
+        (path / "needed").touch()
+        os.utime(path / "needed", (at, at))
+    return needed
 
 
 def _ended(home: Home, at: float) -> Iterator[_Ended]:

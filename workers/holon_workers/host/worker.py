@@ -11,7 +11,7 @@ from holon.messages import RUNTIME
 from holon_bus import layout
 from holon_bus.backup.standstill import once_resumed
 from holon_bus.bus import Bus, Live, now
-from holon_bus.codec import NewerFormat, Undecodable
+from holon_bus.codec import Undecodable
 from holon_bus.connection import Stored
 from holon_bus.fault_points import reach
 from holon_bus.home import Home
@@ -47,8 +47,6 @@ async def serve(bus: Bus, home: Home, host: str, stop: asyncio.Event) -> None:
     async def work_on(stored: Stored) -> None:
         try:
             job = await bus.codec.decode(Job, stored.data)
-        except NewerFormat:
-            raise
         except Undecodable as error:
             log.error("Dropped job %d of %s. %s", stored.seq, stored.subject, error)
             return

@@ -12,7 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
 
-from holon_bus import blobs, kept, layout
+from holon_bus import blobs, layout
 from holon_bus.bus import Bus
 from holon_bus.codec import Undecodable
 from holon_bus.connection import Stored
@@ -40,7 +40,7 @@ class Blobs:
         if not size or not (grown or time.monotonic() >= self._next_at):
             return
         began, connection = time.monotonic(), self._bus.connection
-        chunks = await kept.subjects(connection, blobs.STREAM, blobs.CHUNKS + ">")
+        chunks = set(await connection.subjects(blobs.STREAM, blobs.CHUNKS + ">"))
         entries, sizes = {}, {}
         async for page in sweep.pages(blobs.STREAM, subject=blobs.ENTRIES + ">"):
             for entry in page:
@@ -87,11 +87,8 @@ class Blobs:
 
     async def _everything(self, sweep: Sweep) -> AsyncIterator[tuple[str, Stored]]:
         """In the order in which names move, so that none slips behind the search."""
-        for stream in (layout.JOBS, layout.INBOX):
-            async for stored in sweep.queued(stream):
-                yield stream, stored
-        logs = (layout.EVENTS, layout.JOURNAL, layout.NEWS)
-        for stream in (*logs, *(f"KV_{bucket}" for bucket in layout.BUCKETS)):
+        streams = (layout.JOBS, layout.INBOX, layout.EVENTS, layout.JOURNAL, layout.NEWS)
+        for stream in (*streams, *(f"KV_{bucket}" for bucket in layout.BUCKETS)):
             async for page in sweep.pages(stream):
                 for stored in page:
                     yield stream, stored

@@ -64,7 +64,7 @@ class Events:
 
     async def _unclaimed(self, sweep: Sweep, upto: int) -> int:
         """The inbox comes first: input leaves it only once its agent's record has changed."""
-        async for stored in sweep.queued(layout.INBOX):
+        async for (stored,) in sweep.pages(layout.INBOX):
             with contextlib.suppress(Undecodable):
                 given = await self._bus.codec.decode(Input, stored.data)
                 # The runtime's own input leaves the position out.
@@ -111,13 +111,14 @@ class Events:
                     fate = await self._bus.codec.decode(Fate, entry.data)
                     if fate.delivered and fate.work_item_id:
                         sent[fate.agent_id, fate.work_item_id].add(seq)
-        copies = await kept.subjects(connection, kept.STREAM, kept.event("*", "*", "*"))
+        copies = set(await connection.subjects(kept.STREAM, kept.event("*", "*", "*")))
         for copy in copies:
             *_, agent_id, _, item_id, _ = copy.split(".")
             sent[agent_id, item_id].add(kept.number(copy))
-        items, wanted = await self._bus.work_items.all(), set[str]()
+        wanted: set[str] = set()
         for (agent_id, item_id), seqs in sent.items():
-            if (item := items.get(f"{agent_id}.{item_id}")) and item.state == "open":
+            item = await self._bus.work_items.get(f"{agent_id}.{item_id}")
+            if item and item.state == "open":
                 wanted.update(
                     kept.event(agent_id, item_id, n) for n in sorted(seqs)[-KEPT_PER_ITEM:]
                 )

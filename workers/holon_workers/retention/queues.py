@@ -5,37 +5,46 @@ They would fill their lane, pass for waiting work, and hold back the events that
 
 import logging
 
-from holon.messages import LANES
+from holon.inputs import Input, Recheck
+from holon.messages import OPERATOR, RUNTIME, Origin
 from holon_bus import layout
-from holon_bus.bus import Bus
+from holon_bus.bus import Bus, now
 from holon_bus.connection import Stored
 
 log = logging.getLogger(__name__)
 
+_WAYS_IN = {origin.lane: origin for origin in (OPERATOR, RUNTIME, Origin(kind="integration"))}
+
 
 async def clear_queues(bus: Bus) -> None:
+    """The server's word that a message was acked is never enough to drop it."""
     connection = bus.connection
-    for stream in (layout.INBOX, layout.JOBS):
-        if not (await connection.api(f"STREAM.INFO.{stream}"))["state"]["messages"]:
+    for stream, may_go in ((layout.INBOX, _is_admitted), (layout.JOBS, _is_queued_again)):
+        if not (await connection.state(stream))["messages"]:
             continue
         for consumer in (await connection.api(f"CONSUMER.LIST.{stream}"))["consumers"]:
-            subject, acked = consumer["config"]["filter_subject"], consumer["ack_floor"]
-            seq = 0
-            while (left := await connection.next(stream, subject, seq)) is not None:
-                if (seq := left.seq) > acked["stream_seq"]:
+            async for (left,) in connection.pages(stream, consumer["config"]["filter_subject"]):
+                if left.seq > consumer["ack_floor"]["stream_seq"]:
                     break
                 await bus.unheld_world()
-                if stream == layout.JOBS or await _is_admitted(bus, left):
-                    await connection.api(f"STREAM.MSG.DELETE.{stream}", seq=seq, no_erase=True)
+                if await may_go(bus, left):
+                    await connection.api(f"STREAM.MSG.DELETE.{stream}", seq=left.seq, no_erase=True)
 
 
 async def _is_admitted(bus: Bus, left: Stored) -> bool:
-    """The server's word is not enough to drop input. If it is wrong, a copy rings in its place."""
-    _, _, agent_id, lane = left.subject.split(".")
+    """If not, a bell that asks for nothing has its lane read."""
+    _, _, agent_id, name = left.subject.split(".")
     head = await bus.journal.head(agent_id)
-    cursors = dict[str, int](head.commit.cursors.items() if head else ())
-    if lane not in LANES or left.seq <= cursors.get(lane, 0):
-        return True
-    log.warning("Message %d on %s is unread and would not ring again.", left.seq, left.subject)
+    for lane, origin in _WAYS_IN.items():
+        if lane == name and left.seq > (cursor := head.commit.cursors.get(lane, 0) if head else 0):
+            log.warning("Message %d on %s would not ring again.", left.seq, left.subject)
+            bell = Input(id=f"again_{cursor}", created_at=now(), origin=origin, body=Recheck())
+            await bus.send(agent_id, bell)
+            return False
+    return True
+
+
+async def _is_queued_again(bus: Bus, left: Stored) -> bool:
+    """A job that was done is answered from its marker."""
     await bus.connection.append(left.subject, left.data, id=f"again {left.seq}")
-    return False
+    return True

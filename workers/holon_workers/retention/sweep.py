@@ -38,7 +38,7 @@ class Sweep:
     at: datetime
 
     async def state(self, stream: str) -> dict[str, int]:
-        return dict((await self.bus.connection.api(f"STREAM.INFO.{stream}"))["state"])
+        return await self.bus.connection.state(stream)
 
     async def place(self, name: str) -> int:
         """The sequence up to which an earlier pass has done this."""
@@ -51,19 +51,10 @@ class Sweep:
     async def pages(
         self, stream: str, after: int = 0, upto: int = 2**62, subject: str = ">"
     ) -> AsyncIterator[list[Stored]]:
-        """Only the leader says that there is no more, since a page may be cut short."""
-        connection = self.bus.connection
-        while (first := await connection.next(stream, subject, after)) and first.seq <= upto:
-            page = [first, *await connection.page(stream, subject, first.seq)]
-            after = page[-1].seq
+        async for page in self.bus.connection.pages(stream, subject, after):
+            if page[0].seq > upto:
+                return
             yield [stored for stored in page if stored.seq <= upto]
-
-    async def queued(self, stream: str) -> AsyncIterator[Stored]:
-        """One by one, since a work queue allows no second consumer."""
-        after = 0
-        while stored := await self.bus.connection.next(stream, ">", after):
-            after = stored.seq
-            yield stored
 
     async def expired(self, stream: str, after: int, days: float, slack: float = 0.01) -> int:
         """The last sequence older than that, once the first is overdue by `slack`. Else `after`."""

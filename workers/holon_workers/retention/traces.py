@@ -52,8 +52,8 @@ async def cut_journal(sweep: Sweep, agent_id: str, upto: int) -> None:
     await sweep.bus.journal.snapshot(state)
     await sweep.purge(layout.JOURNAL, upto, layout.journal(agent_id))
     # Later state refers only to what this one does, and to later commits.
-    for copy in await kept.subjects(
-        sweep.bus.connection, kept.STREAM, kept.commit(agent_id, "open", "*")
+    for copy in await sweep.bus.connection.subjects(
+        kept.STREAM, kept.commit(agent_id, "open", "*")
     ):
         if kept.number(copy) < state.seq and kept.number(copy) not in needed:
             await sweep.purge(kept.STREAM, 2**62, copy)

@@ -89,6 +89,11 @@ HANDLERS = Handlers(
 
 @contextlib.asynccontextmanager
 async def serve(bus: Bus, home: Home, host: str) -> AsyncIterator[Handlers]:
+    async def retire_after_backups(place: Place, action: RetireHome, begin: Begin) -> Outcome:
+        """The agent may have been alive at a backup's cut."""
+        await bus.after_backups()
+        return await retire_home(place, action, begin)
+
     subject = layout.host_part(host, "library")
     async with bus.answering(subject, Request, partial(requests.answer, home)):
-        yield HANDLERS
+        yield HANDLERS | Handlers({RetireHome: retire_after_backups})

@@ -90,9 +90,7 @@ async def kept_reports(bus: Bus, agent_id: str) -> list[Memo]:
 async def _later(bus: Bus, agent_id: str, address: int, seq: int) -> AsyncGenerator[Fields]:
     """The commits after the one at `address`. With no `seq` that is a copy, and so may they be."""
     if not seq:
-        copies = await kept.subjects(
-            bus.connection, kept.STREAM, kept.commit(agent_id, "open", "*")
-        )
+        copies = await bus.connection.subjects(kept.STREAM, kept.commit(agent_id, "open", "*"))
         for number in sorted(n for n in map(kept.number, copies) if n > address):
             if copy := await kept.find_commit(bus.connection, agent_id, number):
                 yield await fields(bus, copy)

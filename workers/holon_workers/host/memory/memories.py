@@ -88,6 +88,8 @@ class Memories:
         view, path = await self._bus.agents.get(agent_id), self._path(agent_id)
         if view is None or view.status == "deleted":
             remove(path)
+            self._writing.pop(agent_id, None)
+            self._cuts.pop(agent_id, None)
             raise HolonError("not_found", f"There is no agent {agent_id}.")
         return Index(path, f"{VERSION} {view.identity.created_at.isoformat()}")
 
