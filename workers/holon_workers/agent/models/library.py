@@ -54,7 +54,6 @@ def _import() -> Any:
     litellm: Any = importlib.import_module("litellm")
     litellm.suppress_debug_info = True
     litellm.disable_hf_tokenizer_download = True
-    litellm.disable_aiohttp_transport = True
     # Lets it meet Anthropic's rules for a history that another model wrote without thinking.
     litellm.modify_params = True
     # Its log lines quote providers' errors, which quote keys.
