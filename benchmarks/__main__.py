@@ -3,11 +3,15 @@
 import argparse
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections import defaultdict
 from pathlib import Path
+
+import psutil
 
 from benchmarks.tables import Results, tables
 
@@ -39,6 +43,15 @@ def run(results: Results, name: str, module: str, *flags: str, slowly: bool = Fa
             results[f"{name}.{figure}"].append(value)
 
 
+def file_system() -> str:
+    """That of the temporary folder, where every system has its store."""
+    folder = Path(tempfile.gettempdir()).resolve()
+    above = (
+        one for one in psutil.disk_partitions(all=True) if folder.is_relative_to(one.mountpoint)
+    )
+    return str(max(above, key=lambda one: len(one.mountpoint)).fstype)
+
+
 def main() -> None:
     flags = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     flags.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
@@ -46,6 +59,8 @@ def main() -> None:
     options = flags.parse_args()
     if "slow-disk" in options.only and not shutil.which("strace"):
         sys.exit("The slow disk needs strace. Install it, or leave that part out with --only.")
+    if file_system() in ("tmpfs", "ramfs"):
+        sys.exit("The temporary folder is in memory, where fsync is free. Point TMPDIR at a disk.")
     results: Results = defaultdict(list)
     for _ in range(options.runs):
         for name, command in SYSTEMS.items() if "wakes" in options.only else ():
@@ -59,6 +74,7 @@ def main() -> None:
     for name in ("sleepers", "journals"):
         if name in options.only:
             run(results, name, name, f"--runs={options.runs}")
+    print(f"{os.cpu_count()} cores, {file_system()}, Python {platform.python_version()}.\n")
     print(tables(dict(results)))
 
 

@@ -8,7 +8,7 @@ import asyncio
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -31,16 +31,30 @@ STARTS = {
 }
 
 
+class Model:
+    def __init__(self) -> None:
+        self.seconds, self.answered = 0.0, list[int]()
+
+    async def think(self, sleeper: int) -> None:
+        await asyncio.sleep(self.seconds)
+        self.answered.append(sleeper)
+
+
 async def execute(holon: Rig, *command: str) -> None:
     await asyncio.to_thread(subprocess.run, command, env=holon.env, check=True, capture_output=True)
 
 
-async def measure(holon: Rig, client: Client, delay: list[float]) -> Figures:
-    async def wake(sleepers: Iterable[int]) -> float:
-        began = time.perf_counter()
+async def measure(holon: Rig, client: Client, model: Model) -> Figures:
+    async def wake(sleepers: Sequence[int]) -> float:
+        began, model.answered = time.perf_counter(), []
         await asyncio.gather(*(holon.prompt(client, sleeper) for sleeper in sleepers))
         await all_asleep(client)
-        return time.perf_counter() - began
+        taken = time.perf_counter() - began
+        assert sorted(model.answered) == list(sleepers)
+        assert {item.activity for item in (await client.bus.work_items.all()).values()} == {
+            "waiting"
+        }
+        return taken
 
     await holon.put_to_sleep(client, [0])
     await asyncio.sleep(2)
@@ -49,18 +63,18 @@ async def measure(holon: Rig, client: Client, delay: list[float]) -> Figures:
     for name, command in STARTS.items():
         figures[name] = await median_ms(partial(execute, holon, *command), 5)
     await holon.put_to_sleep(client, range(1, SLEEPERS))
-    delay[0] = MODEL_SECONDS
+    model.seconds = MODEL_SECONDS
     return figures | {"one_s": await wake([0]), "all_s": await wake(range(SLEEPERS))}
 
 
 async def run() -> None:
-    delay = [0.0]
-    async with model_server(lambda _: asyncio.sleep(delay[0])) as url:
+    model = Model()
+    async with model_server(model.think) as url:
         with rig(url) as holon:
             try:
                 await execute(holon, HOLON, "daemon", "start", "--port", "0")
                 async with Client.connect(bus_url(holon.home)) as client:
-                    report(await measure(holon, client, delay))
+                    report(await measure(holon, client, model))
             finally:
                 await execute(holon, HOLON, "daemon", "stop")
 

@@ -23,7 +23,7 @@ from holon_bus.client import Client
 AGENT, REAL = "sleeper-0", 1000
 WORDS = [f"word{n}x" for n in range(20_000)]
 ZIPF = list(itertools.accumulate(1 / (n + 1) for n in range(len(WORDS))))
-QUERIES = {"rare": "word15000x", "three": "word50x word700x word9000x"}
+QUERIES = {"rare": "word15000x", "three": "word50x word700x word9000x", "common": "word50x"}
 
 
 async def lengthen(client: Client, commits: int) -> None:
@@ -51,7 +51,8 @@ async def build(holon: Rig, client: Client, commits: int) -> None:
             await all_asleep(client)
 
     async def indexed() -> bool:
-        return not (await client.memory.search(WORDS[1], AGENT)).behind
+        found = await client.memory.search(WORDS[1], AGENT)
+        return not found.behind and (bool(found.hits) or commits == REAL)
 
     await eventually(indexed, seconds=900)
 

@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import contextlib
-import random
 import statistics
 import time
 from collections.abc import Awaitable, Callable
@@ -16,12 +15,13 @@ from benchmarks.probe import Figures, probe, report
 from benchmarks.rig import TEXT, InstantModels, Rig, all_asleep, eventually, rig
 from holon_bus.client import Client
 
-WAKES, PAGES, REST_SECONDS = 50, 30, 12
+FEW, ROUNDS, PAGES, REST_SECONDS = 10, 2, 30, 30
 PAGE_PATHS = {
     "agents": "/api/agents/list?limit=10",
     "items": "/api/work-items?limit=10",
     "status": "/api/agents/sleeper-1/status",
     "board": "/work",
+    "home": "/",
 }
 
 
@@ -35,16 +35,19 @@ async def median_ms(do: Callable[[], Awaitable[object]], times: int) -> float:
 
 
 async def wakes(holon: Rig, client: Client) -> Figures:
-    """Each finds its agent in no cache of the agent worker, as most would among so many."""
+    """Each finds its agent in no cache, as most would among so many.
+
+    The same ten are woken at every size, so that their histories are as long.
+    """
 
     def publish(sleeper: int) -> Awaitable[object]:
         return client.events.publish(f"bench:{sleeper}", data=TEXT)
 
     taken: dict[str, list[float]] = {"wake_ms": [], "routed_ms": []}
-    for _ in range(WAKES // 10):
+    for _ in range(ROUNDS):
         for name, send in (("wake_ms", partial(holon.prompt, client)), ("routed_ms", publish)):
             async with holon.agent_worker(InstantModels(holon.home, probe.step_started)):
-                for sleeper in random.sample(list(holon.items), 10):
+                for sleeper in range(FEW):
                     holon.touch(sleeper)
                     taken[name].append(await probe.wake(send, sleeper))
                     await all_asleep(client)
@@ -88,7 +91,7 @@ async def at_rest(holon: Rig) -> Figures:
 async def run(options: argparse.Namespace) -> None:
     async with contextlib.AsyncExitStack() as stack:
         systems = {}
-        for name, size in {"few": 10, "tenth": options.most // 10, "most": options.most}.items():
+        for name, size in {"few": FEW, "tenth": options.most // 10, "most": options.most}.items():
             holon = stack.enter_context(rig())
             client = await stack.enter_async_context(holon.running("host", "router", "gateway"))
             async with holon.agent_worker(InstantModels(holon.home, probe.step_started)):

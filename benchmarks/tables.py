@@ -83,10 +83,12 @@ TARGETS = (
     _tenfold("a page of agents", "sleepers", "agents_ms"),
     _tenfold("a page of WorkItems", "sleepers", "items_ms"),
     _tenfold("the GUI's board", "sleepers", "board_ms"),
+    _tenfold("the GUI's home page", "sleepers", "home_ms"),
     _tenfold("an agent's status", "sleepers", "status_ms"),
     _tenfold("routing an event", "sleepers", "routed_ms"),
     _tenfold("searching for a rare word", "journals", "rare_ms"),
     _tenfold("searching for three words", "journals", "three_ms"),
+    _tenfold("searching for a common word", "journals", "common_ms"),
 )
 
 
