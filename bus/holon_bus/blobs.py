@@ -7,12 +7,28 @@ renews a blob stops its collection, or else finds it gone and stores it again.
 import base64
 import contextlib
 import json
+import uuid
 
 from holon_bus import layout
 from holon_bus.connection import Conflict, Connection, Stored
 
 STREAM = f"OBJ_{layout.BLOBS}"
 ENTRIES, CHUNKS = (f"$O.{layout.BLOBS}.{part}." for part in "MC")
+CHUNK_BYTES = 128 * 1024
+
+
+async def write(connection: Connection, name: str, data: bytes) -> None:
+    """The object store's own put drops the chunks if the entry's ack is late, but not the entry.
+
+    Here a failure leaves chunks with no entry, which retention removes.
+    """
+    nuid, starts = uuid.uuid4().hex, range(0, len(data), CHUNK_BYTES)
+    for start in starts:
+        await connection.append(CHUNKS + nuid, data[start : start + CHUNK_BYTES])
+    digest = "SHA-256=" + base64.urlsafe_b64encode(bytes.fromhex(name)).decode()
+    fields = {"name": name, "bucket": layout.BLOBS, "nuid": nuid, "digest": digest}
+    entry = json.dumps(fields | {"size": len(data), "chunks": len(starts)}).encode()
+    await connection.append(_entry_subject(name), entry, Nats_Rollup="sub")
 
 
 async def renew(connection: Connection, name: str) -> bool:

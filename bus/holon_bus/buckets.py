@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic
 
 from cachetools import LRUCache
@@ -12,6 +13,7 @@ from cachetools import LRUCache
 from holon_bus.codec import Codec, R, validate
 from holon_bus.connection import Conflict, Connection, Stored
 from holon_bus.layout import DAY
+from holon_bus.mirror import DECODED, Mirror
 from holon_bus.ordering import Order, Placing
 
 REMEMBERED_WRITES = 4096
@@ -25,12 +27,18 @@ class Entry(Generic[R]):
 
 
 class Bucket(Generic[R]):
-    def __init__(self, connection: Connection, codec: Codec, name: str, kind: type[R]) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        codec: Codec,
+        name: str,
+        kind: type[R],
+        decoded: float = DECODED,
+    ) -> None:
         self._connection, self._codec, self._kind = connection, codec, kind
         self._stream, self._prefix = f"KV_{name}", f"$KV.{name}."
-        self._mirror: dict[str, R] = {}
-        self._orders: dict[Placing[R], Order[R]] = {}
-        self._mirrored = 0
+        self._new_mirror = partial(Mirror, kind, decoded)
+        self._mirror = self._new_mirror()
         self._looked_at = 0.0
         self._looks_begun = self._look_ended = 0
         self._mirroring = asyncio.Lock()
@@ -86,7 +94,7 @@ class Bucket(Generic[R]):
                 with contextlib.suppress(Conflict):
                     await self._delete(stored.subject, stored.seq)
 
-    async def all(self) -> dict[str, R]:
+    async def all(self) -> Mirror[R]:
         """Every record, as of now. Only what changed since the last call is read."""
         begun = self._looks_begun
         async with self._mirroring:
@@ -95,28 +103,20 @@ class Bucket(Generic[R]):
             self._looks_begun += 1
             # Retention drops the markers of deletions after a week.
             if time.time() > self._looked_at + DAY:
-                self._mirror, self._orders, self._mirrored = {}, {}, 0
+                self._mirror = self._new_mirror()
             self._looked_at = time.time()
-            everything = self._prefix + ">"
-            for stored in await self._connection.scan(self._stream, everything, self._mirrored):
-                key = stored.subject.removeprefix(self._prefix)
-                record = (await self._entry(stored)).record
-                for order in self._orders.values():
-                    order.replace(key, self._mirror.get(key), record)
-                if record is None:
-                    self._mirror.pop(key, None)
-                else:
-                    self._mirror[key] = record
-                self._mirrored = stored.seq
+            mirror = self._mirror
+            async for page in self._connection.pages(self._stream, self._prefix + ">", mirror.seq):
+                for stored in page:
+                    fields = await self._codec.fields(stored.data) if stored.data else None
+                    mirror.replace(stored.subject.removeprefix(self._prefix), fields)
+                    mirror.seq = stored.seq
             self._look_ended = self._looks_begun
             return self._mirror
 
     async def ordered(self, placing: Placing[R]) -> Order[R]:
         """As `all`, but sorted. `placing` is a module's own function, since its order is kept."""
-        records = await self.all()
-        if placing not in self._orders:
-            self._orders[placing] = Order(placing, records)
-        return self._orders[placing]
+        return (await self.all()).ordered(placing)
 
     async def _delete(self, subject: str, revision: int) -> None:
         await self._connection.append(subject, b"", after=revision, KV_Operation="DEL")

@@ -1,21 +1,16 @@
 """Records as bytes: msgpack with a format version. Anything large goes to the object store."""
 
-import asyncio
 import hashlib
 import time
-from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import msgpack
-import nats.errors
 from cachetools import TTLCache
-from nats.js.errors import NotFoundError
-from nats.js.object_store import ObjectStore
 from pydantic import BaseModel, ValidationError
 
 from holon.records import HolonError, explain
-from holon_bus import blobs, layout
-from holon_bus.connection import Connection, Unreachable
+from holon_bus import blobs
+from holon_bus.connection import Connection
 
 FORMAT = 1
 SPILL_BYTES = 256 * 1024
@@ -23,7 +18,6 @@ SPILL_BYTES = 256 * 1024
 RENEW_SECONDS = 300
 
 R = TypeVar("R", bound=BaseModel)
-T = TypeVar("T")
 
 
 class Undecodable(HolonError):
@@ -68,7 +62,6 @@ def validate(kind: type[R], fields: dict[str, Any]) -> R:
 class Codec:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._store: ObjectStore | None = None
         # By the wall clock, which also counts the time for which the machine slept.
         self._renewed = TTLCache[str, bool](1000, RENEW_SECONDS, time.time)
 
@@ -93,7 +86,7 @@ class Codec:
         name = hashlib.sha256(data).hexdigest()
         if name not in self._renewed:
             if not await blobs.renew(self._connection, name):
-                await self._with_store(lambda store: store.put(name, data))
+                await blobs.write(self._connection, name, data)
             self._renewed[name] = True
         return name
 
@@ -105,15 +98,3 @@ class Codec:
         if hashlib.sha256(data).hexdigest() != name:
             raise Undecodable(f"the blob {name} is damaged")
         return data
-
-    async def _with_store(self, use: Callable[[ObjectStore], Awaitable[T]]) -> T:
-        try:
-            async with asyncio.timeout(60):
-                if self._store is None:
-                    jetstream = self._connection.nats.jetstream()
-                    self._store = await jetstream.object_store(layout.BLOBS)
-                return await use(self._store)
-        except NotFoundError:
-            raise
-        except (TimeoutError, nats.errors.Error) as error:
-            raise Unreachable("The object store") from error

@@ -28,7 +28,7 @@ TIMEOUT = 5.0
 _NO_MESSAGE, _WRONG_SEQUENCE, _STORE_REFUSED = 10037, (10071, 10164), 10077
 _UNDECIDED = (10008, 10009, 10118, 10158)
 """There is no leader, or the message repeats one that the cluster has not yet agreed on."""
-_SINGLE_READS = 8
+_SINGLE_READS = 4
 _PAGE = 2000
 _DOUBTS = 3
 """How often a login is tried: a server that is reloading refuses whoever is just logging in."""
@@ -121,9 +121,13 @@ class _Nats(Nats):
             raise
 
     async def _process_err(self, err_msg: str) -> None:
-        # nats-py would close for good, though the password's file may hold a new one by now.
+        # nats-py would close for good, though the password's file may hold a new one by now,
+        # and a limit of the account may be raised again.
         if re.search("authorization violation|authentication revoked", err_msg):
             return await self._process_op_err(nats.errors.AuthorizationError())
+        if not re.search("permissions violation|stale connection|expired", err_msg):
+            log.warning("The bus ended the connection: %s", err_msg)
+            return await self._process_op_err(nats.errors.Error(err_msg))
         return await super()._process_err(err_msg)
 
 
@@ -252,20 +256,27 @@ class Connection:
     async def pages(self, stream: str, subject: str, after: int = 0) -> AsyncIterator[list[Stored]]:
         """All that is stored after a sequence: a few by single reads, more in bulk.
 
-        Only the leader says that there is no more. No end is fixed first, since a bucket's entry
-        moves when it is written.
+        No end is fixed first, since a bucket's entry moves when it is written. Single reads might
+        never catch up with a busy stream, but a pull does.
         """
-        singles = 0
-        while stored := await self.next(stream, subject, after):
+        singles, is_all = 0, False
+        while not is_all and (stored := await self.next(stream, subject, after)):
             page, singles = [stored], singles + 1
             # A work queue allows no second consumer.
             if singles % _SINGLE_READS == 0 and not layout.is_queue(stream):
-                page += await self.page(stream, subject, stored.seq)
+                end = await self.end(stream)
+                pulled, ran_out = await self._pull(stream, subject, stored.seq)
+                page += pulled
+                is_all = ran_out and page[-1].seq >= end  # Else it was a replica that is behind.
             after = page[-1].seq
             yield page
 
     async def page(self, stream: str, subject: str, after: int) -> list[Stored]:
         """The next messages after a sequence, as many as one pull brings in an unbroken row."""
+        return (await self._pull(stream, subject, after))[0]
+
+    async def _pull(self, stream: str, subject: str, after: int) -> tuple[list[Stored], bool]:
+        """Also whether the server that answered had no more."""
         inbox = self.nats.new_inbox()
         name = await self.reader(
             stream,
@@ -275,9 +286,11 @@ class Connection:
             inactive_threshold=10 * layout.NANOSECONDS,
         )
         found: list[Stored] = []
-        ended = asyncio.Event()
+        ended: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
 
         async def arrived(message: Msg) -> None:
+            if ended.done():
+                return
             if message.reply and (meta := message.metadata).sequence.consumer == len(found) + 1:
                 pairs = (message.headers or {}).items()
                 headers = "".join(f"\r\n{name}: {value}" for name, value in pairs).encode()
@@ -285,16 +298,18 @@ class Connection:
                 found.append(Stored(message.subject, seq, message.data, headers, time))
                 if len(found) < _PAGE:
                     return
-            ended.set()
+            said = {} if message.reply else message.headers or {}
+            left = int(said.get("Nats-Pending-Messages", _PAGE))
+            ended.set_result(said.get("Status") in ("404", "408") and left + len(found) == _PAGE)
 
         async with self.listen(inbox, arrived):
             pull = json.dumps({"batch": _PAGE, "max_bytes": 16 * 2**20, "no_wait": True}).encode()
             await self.announce(f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{name}", pull, inbox)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(TIMEOUT):
-                    await ended.wait()
+                    await ended
         await self.announce(f"$JS.API.CONSUMER.DELETE.{stream}.{name}", b"", inbox)
-        return found
+        return found, not ended.cancelled() and ended.result()
 
     async def reader(self, stream: str, **config: Any) -> str:
         """Makes a consumer that lasts while it is used, and returns its name.

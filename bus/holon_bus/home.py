@@ -51,3 +51,12 @@ def _draft(beside: Path, data: bytes) -> Path:
         file.flush()
         os.fsync(descriptor)
     return Path(name)
+
+
+def stamp(path: Path | str) -> tuple[int, ...]:
+    """It changes when the file does, and ends with the time of that. A missing file has none."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return ()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -15,7 +15,7 @@ from holon.records import HolonError
 from holon.settings import Settings
 from holon_bus.config_files import CONFIG, CREDENTIALS, decode, load_settings, trim_secret
 from holon_bus.github import token
-from holon_bus.home import Home
+from holon_bus.home import Home, stamp
 from holon_bus.providers import PROVIDERS
 
 SHORTEST = 8
@@ -67,12 +67,12 @@ class Secrets:
         """The longest first. The files are read again when they have changed."""
         files = self._files()
         with self._lock:
-            stamp = (self._variables, *map(_stamp, (self._home.path / CONFIG, *files)))
-            if stamp != self._read_at:
+            stamps = (self._variables, *map(stamp, (self._home.path / CONFIG, *files)))
+            if stamps != self._read_at:
                 with contextlib.suppress(HolonError):
                     self.learn(load_settings(self._home))
                 self.add(*self._in_environment(), *(v for f in files for v in _in_file(f)))
-                self._read_at = stamp
+                self._read_at = stamps
             return self._values
 
     def without(self, environment: dict[str, str]) -> dict[str, str]:
@@ -179,11 +179,3 @@ def _in_file(path: Path) -> Iterator[str]:
                 yield json.loads(quoted)
     else:
         yield from _GH_TOKEN.findall(text) if path.name == "hosts.yml" else [text]
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    try:
-        status = path.stat()
-    except OSError:
-        return ()
-    return status.st_ino, status.st_size, status.st_mtime_ns

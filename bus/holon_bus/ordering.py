@@ -1,7 +1,7 @@
 """A bucket's records in an order that is kept up as they change, so that a page needs no sort."""
 
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, Generic
 
 from holon_bus.codec import R
@@ -39,6 +39,19 @@ class Order(Generic[R]):
         end = self._span(start + before).start if before else span.stop
         return self._at(range(span.start, end)[::-1][skip:])
 
+    def counts(self, *start: Any) -> dict[Any, int]:
+        """How many of the places that start like this go on with each part."""
+        span, counts = self._span(start), dict[Any, int]()
+        while span:
+            part = self._places[span.start][len(start)]
+            counts[part] = self.count(*start, part)
+            span = span[counts[part] :]
+        return counts
+
+    def among(self, keys: Container[str], *start: Any) -> Iterator[R]:
+        """As `falling`, but only those with these keys."""
+        return self._at(n for n in self._span(start)[::-1] if self._places[n][-1] in keys)
+
     def beginning(self, text: str) -> Iterator[R]:
         """Those with a place whose first part begins with this text."""
 
@@ -50,7 +63,7 @@ class Order(Generic[R]):
     def _span(self, start: Place) -> range:
         return range(*(find(self._places, start, key=lambda p: p[: len(start)]) for find in _ENDS))
 
-    def _at(self, positions: range) -> Iterator[R]:
+    def _at(self, positions: Iterable[int]) -> Iterator[R]:
         return (self.records[self._places[position][-1]] for position in positions)
 
     def _of(self, key: str, record: R | None) -> set[Place]:

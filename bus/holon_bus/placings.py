@@ -6,7 +6,7 @@ from itertools import product
 from typing import Protocol
 
 from holon.views import AgentView, WorkView
-from holon.work import Ask, Task
+from holon.work import Ask, Day, Task
 from holon_bus.ordering import Place
 
 _URGENCY = ("needs_you", "parked", "running", "waiting", "idle", "stopped")
@@ -54,9 +54,17 @@ def running_last(key: str, task: Task) -> Iterator[Place]:
         yield owner, tag, task.ended_at is None, task.created_at
 
 
+def by_date(key: str, day: Day) -> Iterator[Place]:
+    yield "spent on", day.date
+
+
 def agents(key: str, view: AgentView) -> Iterator[Place]:
     yield from (("made by", maker) for maker in view.identity.makers)
+    if view.today:
+        yield "spent on", view.today.date
     if view.status != "deleted":
         yield "by id", key
+        yield "by status", view.status
+        yield "by host", view.identity.host
         if not view.identity.parent:
             yield "by urgency", _URGENCY.index(view.status)

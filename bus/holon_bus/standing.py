@@ -1,5 +1,6 @@
 """Carrying subscriptions out: an event opens one WorkItem for its resource, or is passed on."""
 
+from math import inf
 from typing import TYPE_CHECKING
 
 from holon.inputs import Assign, Say
@@ -25,7 +26,8 @@ class Opening(Record):
 class Standing:
     def __init__(self, bus: "Bus") -> None:
         self._bus = bus
-        self.subscriptions = Bucket(bus.connection, bus.codec, "subscriptions", Subscription)
+        # Every event is held against them all, so they all stay decoded.
+        self.subscriptions = Bucket(bus.connection, bus.codec, "subscriptions", Subscription, inf)
         self.openings = Bucket(bus.connection, bus.codec, "openings", Opening)
 
     async def offer(self, routed: Routed, followers: dict[str, list[Route]]) -> None:

@@ -46,6 +46,15 @@ async def test_scripts_accents_and_identifiers(dev):
     assert await dev.finds("迁移") == ["数据库迁移失败了"]
 
 
+async def test_what_has_only_common_words_comes_last_but_is_found(dev, monkeypatch):
+    monkeypatch.setattr("holon_workers.host.memory.index.COMMON", 2)
+    rare = "a medlar, " + "among a good many other things, " * 20
+    await dev.hears(rare, *(f"apple pear {n}" for n in range(3)), *(f"other {n}" for n in range(9)))
+    hits = await dev.hits("apple pear medlar")
+    assert [hit.text[:8] for hit in hits] == ["a medlar"] + ["apple pe"] * 3
+    assert [hit.score for hit in hits] == sorted((hit.score for hit in hits), reverse=True)
+
+
 async def test_no_query_is_syntax(dev):
     await dev.hears("apples NOT pears", "only apples")
     assert (await dev.finds("apples NOT pears"))[0] == "apples NOT pears"

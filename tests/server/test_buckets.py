@@ -11,19 +11,20 @@ from support.bus import OutsideBus
 async def test_readers_in_a_queue_share_one_look_that_began_after_they_asked(tmp_path, monkeypatch):
     with OutsideBus(tmp_path) as server:
         async with Bus.connect(server.url) as bus:
-            bucket, scan = (
+            bucket, pages = (
                 Bucket(bus.connection, bus.codec, "notifier", Bookmark),
-                bus.connection.scan,
+                bus.connection.pages,
             )
             looks, has_read, may_end = [], asyncio.Event(), asyncio.Event()
 
-            async def slow_scan(*where):
-                looks.append(found := await scan(*where))
+            async def slow_pages(*where):
+                looks.append(found := [page async for page in pages(*where)])
                 has_read.set()
                 await may_end.wait()
-                return found
+                for page in found:
+                    yield page
 
-            monkeypatch.setattr(bus.connection, "scan", slow_scan)
+            monkeypatch.setattr(bus.connection, "pages", slow_pages)
             first = asyncio.create_task(bucket.all())
             await has_read.wait()
             await bucket.put("late", Bookmark(seq=7))

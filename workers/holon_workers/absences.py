@@ -9,7 +9,7 @@ from holon.records import HolonError
 from holon_bus import layout
 from holon_bus.bus import Bus, HostAbsent
 from holon_bus.client import Client
-from holon_bus.codec import Undecodable
+from holon_bus.codec import NewerFormat, Undecodable
 
 LOOK_SECONDS = 5
 PATIENCE = 10
@@ -42,7 +42,7 @@ async def _look_at(bus: Bus, host: str, told: dict[str, set[str]]) -> None:
         for stored in await bus.connection.scan(layout.JOBS, layout.jobs_queue(host).subject):
             try:
                 job = await bus.codec.decode(Job, stored.data)
-            except Undecodable:
+            except (Undecodable, NewerFormat):
                 continue
             if job.answered and job.agent_id not in told.setdefault(host, set()):
                 await asks.notice(HOST_AWAY, text, job.agent_id)

@@ -18,7 +18,7 @@ import msgpack
 
 from holon.agents import DEFAULT_HOST
 from holon.records import HolonError
-from holon_bus import layout
+from holon_bus import layout, placings
 from holon_bus.backup import hosts, streams
 from holon_bus.backup.archive import FAILURE, Host, Manifest, Stream, Writer
 from holon_bus.bus import Bus, now
@@ -163,8 +163,7 @@ class Backup:
         return int(info["ack_floor"]["stream_seq"])
 
     async def _hosts(self) -> list[str]:
-        agents = (await self._bus.agents.all()).values()
-        names = {agent.identity.host for agent in agents if agent.status != "deleted"}
+        names = set((await self._bus.agents.ordered(placings.agents)).counts("by host"))
         return sorted((names or {DEFAULT_HOST}) - self._without)
 
     async def _answers(self, host: str) -> bool:
@@ -217,5 +216,6 @@ async def _holding(bus: Bus, until: str) -> AsyncIterator[None]:
         yield
     finally:
         renewing.cancel()
-        with contextlib.suppress(HolonError):
-            await bus.change_world(**{until: None})
+        if until == "held_until":  # Files can wait for the lapse, which is right for two backups.
+            with contextlib.suppress(HolonError):
+                await bus.change_world(held_until=None)

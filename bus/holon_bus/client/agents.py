@@ -1,5 +1,6 @@
 """Agents: making and steering them, and speaking to them."""
 
+import asyncio
 import builtins
 import contextlib
 import json
@@ -208,12 +209,16 @@ class Agents:
         run: RunOptions | None = None,
     ) -> Queued:
         """Speak as the operator. With `run`, the message's id names the run for `Runs`."""
-        view = await self._sender.agent(agent_id)
+
+        async def item_id(given: str | None) -> str | None:
+            return (await Work(self._sender).get_open(given, agent_id)).id if given else None
+
+        view, work_item_id, events_seq = await asyncio.gather(
+            self._sender.agent(agent_id), item_id(work_item_id), self._bus.events_end()
+        )
         agent_id = view.identity.agent_id
         if view.identity.parent and not view.open_work_items:
             raise HolonError("conflict", f"{agent_id} has reported to its parent, and is done.")
-        if work_item_id:
-            work_item_id = (await Work(self._sender).get_open(work_item_id, agent_id)).id
         if run and run.workspace:
             run = run.but(workspace=await self._sender.directory(agent_id, run.workspace))
         check_text(text, may_be_empty=bool(attachments))
@@ -224,7 +229,7 @@ class Agents:
             attachments=await store(self._bus, attachments),
             run=run,
         )
-        return await self._sender.say(agent_id, say)
+        return await self._sender.say(agent_id, say, events_seq=events_seq)
 
     async def enqueue(
         self,
@@ -262,13 +267,11 @@ class Agents:
 
     async def recheck_parked(self, status: AgentStatus = "parked") -> None:
         """Have parked agents look again now, because settings or keys changed."""
-        for agent_id, view in builtins.list((await self._bus.agents.all()).items()):
-            if view.status == status:
-                origin, body = Origin(kind="runtime"), inputs.Recheck()
-                given = inputs.Input(
-                    id=uuid.uuid4().hex, created_at=now(), origin=origin, body=body
-                )
-                await self._bus.send(agent_id, given)
+        order = await self._bus.agents.ordered(placings.agents)
+        for agent_id in [view.identity.agent_id for view in order.rising("by status", status)]:
+            origin, body = Origin(kind="runtime"), inputs.Recheck()
+            given = inputs.Input(id=uuid.uuid4().hex, created_at=now(), origin=origin, body=body)
+            await self._bus.send(agent_id, given)
 
     async def _command(self, agent_id: str, command: inputs.Body, check: bool = True) -> AgentView:
         agent_id = await self._sender.agent_id(agent_id) if check else agent_id

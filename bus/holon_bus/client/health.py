@@ -8,7 +8,7 @@ from holon.agents import DEFAULT_HOST
 from holon.browsing import HostFacts
 from holon.records import HolonError, Record
 from holon.storage import Disk
-from holon_bus import layout
+from holon_bus import layout, placings
 from holon_bus.client import storage
 from holon_bus.client.files import Files
 from holon_bus.client.sender import Sender
@@ -58,10 +58,9 @@ class Health:
         began = time.perf_counter()
         account = await self._connection.api("INFO")
         took, version = time.perf_counter() - began, self._connection.nats.connected_server_version
-        agents = (await self._bus.agents.all()).values()
-        homes = [agent.identity.host for agent in agents if agent.status != "deleted"]
+        homes = (await self._bus.agents.ordered(placings.agents)).counts("by host")
         names = {DEFAULT_HOST, *homes, *await self._joined()}
-        hosts = (self._host(name, homes.count(name)) for name in sorted(names))
+        hosts = (self._host(name, homes.get(name, 0)) for name in sorted(names))
         return Report(
             bus_version=f"{version.major}.{version.minor}.{version.patch}",
             bus_milliseconds=took * 1000,

@@ -28,17 +28,15 @@ class Overview:
         self, limit: int, skip: int = 0, *, agent_id: str = "", words: str = ""
     ) -> dict[Activity, Top[WorkView]]:
         """Latest change first. All `words` must be in an item's objective, id or resources."""
-        order, wanted = (
-            await self._bus.work_items.ordered(placings.by_change),
-            words.casefold().split(),
-        )
+        items, wanted = await self._bus.work_items.all(), words.casefold().split()
+        order, keys = items.ordered(placings.by_change), items.holding(wanted) if wanted else set()
 
         def column(name: Activity) -> Top[WorkView]:
             if not wanted:
                 return _top(
                     order.falling(agent_id, name, skip=skip), limit, order.count(agent_id, name)
                 )
-            found = [item for item in order.falling(agent_id, name) if _mentions(item, wanted)]
+            found = [item for item in order.among(keys, agent_id, name) if _mentions(item, wanted)]
             return Top(found[skip : skip + limit], len(found))
 
         return {name: column(name) for name in get_args(Activity)}

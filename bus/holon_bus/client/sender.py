@@ -50,11 +50,17 @@ class Sender:
     async def agent_id(self, agent_id: str, *, or_deleted: bool = False) -> str:
         return (await self.agent(agent_id, or_deleted=or_deleted)).identity.agent_id
 
-    async def say(self, agent_id: str, say: inputs.Say, origin: Origin | None = None) -> Queued:
-        """Returns once the message is stored."""
+    async def say(
+        self,
+        agent_id: str,
+        say: inputs.Say,
+        origin: Origin | None = None,
+        events_seq: int | None = None,
+    ) -> Queued:
+        """Returns once the message is stored. `events_seq` saves a read, if the caller made it."""
         check_text(say.text, may_be_empty=bool(say.attachments))
         await self.bus.room.require(size(say.text))
-        given = await self._input(agent_id, say, origin or self.operator)
+        given = await self._input(agent_id, say, origin or self.operator, events_seq)
         await self.bus.send(agent_id, given)
         return Queued(agent_id=agent_id, message_id=given.id)
 
@@ -137,12 +143,14 @@ class Sender:
     def _id(self, agent_id: str, kind: str, origin: Origin) -> str:
         return derive_id("msg", agent_id, kind, origin.kind, self.key or uuid.uuid4())
 
-    async def _input(self, agent_id: str, body: inputs.Body, origin: Origin) -> inputs.Input:
+    async def _input(
+        self, agent_id: str, body: inputs.Body, origin: Origin, events_seq: int | None = None
+    ) -> inputs.Input:
         return inputs.Input(
             id=self._id(agent_id, body.kind, origin),
             created_at=now(),
             origin=origin,
-            events_seq=await self.bus.events_end(),
+            events_seq=await self.bus.events_end() if events_seq is None else events_seq,
             body=body,
         )
 

@@ -13,7 +13,7 @@ from holon.subscriptions import Subscription, values_at
 from holon_bus import layout
 from holon_bus.bus import now
 from holon_bus.client.sender import Sender
-from holon_bus.codec import Undecodable
+from holon_bus.codec import NewerFormat, Undecodable
 from holon_bus.routes import Routed
 
 BACKFILLED_EVENTS = 10_000
@@ -79,7 +79,7 @@ class Subscriptions:
         for stored in await self._bus.connection.scan(layout.EVENTS, layout.events("*"), start):
             try:
                 event = await self._bus.codec.decode(OutsideEvent, stored.data)
-            except Undecodable:
+            except (Undecodable, NewerFormat):
                 continue
             if not subscription.covers(event):
                 continue

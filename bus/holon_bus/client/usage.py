@@ -9,6 +9,7 @@ from holon.exchange import Usage
 from holon.records import Record
 from holon.text import headline
 from holon.work import Day
+from holon_bus import placings
 from holon_bus.bus import now
 from holon_bus.client.history import History
 from holon_bus.client.sender import Sender
@@ -40,17 +41,18 @@ class Usages:
         """Of the last `days` days, today included. What a deleted agent spent stays."""
         if agent_id:
             agent_id = await self._sender.agent_id(agent_id, or_deleted=True)
-        first = (now().astimezone().date() - timedelta(days=days - 1)).isoformat()
-        views = await self._bus.agents.all()
+        before = (now().astimezone().date() - timedelta(days=days)).isoformat()
+        views, past = await self._bus.agents.all(), await self._bus.usage.ordered(placings.by_date)
         # A day moves from its agent's record to the bucket when the next begins.
-        found: list[Day] = [view.today for view in views.values() if view.today]
-        found += (await self._bus.usage.all()).values()
+        latest = views.ordered(placings.agents).rising("spent on", after=(before,))
+        found: list[Day] = [view.today for view in latest if view.today]
+        found += past.rising("spent on", after=(before,))
         spendings = []
         for day in {(day.agent_id, day.date): day for day in found}.values():
             payer = day.agent_id
             for _ in range(8):
                 payer = (views[payer].identity.parent or payer) if payer in views else payer
-            if day.date >= first and agent_id in (None, payer, day.agent_id):
+            if agent_id in (None, payer, day.agent_id):
                 spendings += [
                     Spending(date=day.date, agent_id=payer, model=model, usage=usage)
                     for model, usage in day.models.items()

@@ -31,6 +31,18 @@ LOOPS = (polling.run, plain_nats.run, agentinbox.run, notify.run, traces.run)
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, stop: asyncio.Event) -> None:
+        super().__init__(config)
+        self._stop = stop
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second, to see whether it should stop."""
+        while not self._stop.is_set():
+            await self.on_tick(0)  # It sets the Date header.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._stop.wait()
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # Signals belong to whoever owns the process.
@@ -62,7 +74,7 @@ async def serve(
         ssl_certfile=tls[0],
         ssl_keyfile=tls[1],
     )
-    server = _Server(config)
+    server = _Server(config, stop)
     with _listen(host, port) as listener:
         async with asyncio.TaskGroup() as group:
             group.create_task(server.serve([listener]))
@@ -72,7 +84,6 @@ async def serve(
             await stop.wait()
             for task in upkeep:
                 task.cancel()
-            server.should_exit = True
 
 
 async def _keep_up(gateway: Gateway) -> None:

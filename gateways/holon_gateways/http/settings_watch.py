@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-from pathlib import Path
 
 from pydantic import ValidationError
 
@@ -12,7 +11,7 @@ from holon.settings import ModelSettings, Settings
 from holon_bus.bus import Bus
 from holon_bus.client import Client
 from holon_bus.config_files import CONFIG, CREDENTIALS, load_settings
-from holon_bus.home import Home
+from holon_bus.home import Home, stamp
 from holon_bus.owners import Owner, Ownership
 
 log = logging.getLogger(__name__)
@@ -31,7 +30,7 @@ class SettingsWatch:
         """Costs two stats when nothing has changed."""
         async with self._publishing:
             # Taken before the read, so that a write in between is seen next time.
-            stamps = [_stamp(self._home.path / name) for name in (CONFIG, CREDENTIALS)]
+            stamps = [stamp(self._home.path / name) for name in (CONFIG, CREDENTIALS)]
             if stamps != self._published:
                 if settings := self._load():
                     await self._publish(settings)
@@ -79,11 +78,3 @@ def _with_environment(settings: Settings) -> Settings:
         hint = "Mend the variable, then run `holon daemon restart`."
         raise HolonError("invalid", f"HOLON_MODEL: {explain(error.errors())}.", hint) from None
     return settings.but(model=settings.model.but(default=default))
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    try:
-        stat = path.stat()
-    except OSError as error:
-        return (error.errno or 0,)
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

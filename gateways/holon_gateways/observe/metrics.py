@@ -1,7 +1,6 @@
 """One scrape, in Prometheus's text format. No label names an agent, so the series stay few."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import get_args
@@ -16,7 +15,7 @@ from prometheus_client.core import (
 
 from holon.exchange import Usage
 from holon.views import AgentStatus
-from holon_bus import layout
+from holon_bus import layout, placings
 from holon_bus.bus import Bus, now
 from holon_gateways.observe import backlogs
 from holon_gateways.observe.backlogs import Backlog
@@ -77,15 +76,16 @@ def _counters(tally: Tally) -> Iterator[Metric]:
 
 
 async def _gauges(bus: Bus) -> list[Metric]:
-    agents = [view for view in (await bus.agents.all()).values() if view.status != "deleted"]
-    asks = [ask for ask in (await bus.asks.all()).values() if ask.status == "open"]
-    statuses = {status: 0 for status in get_args(AgentStatus) if status != "deleted"}
-    statuses |= Counter(view.status for view in agents)
+    asks = list((await bus.asks.ordered(placings.by_age)).rising("", "open"))
+    open_items = (await bus.work_items.ordered(placings.by_age)).count("", "open")
+    agents = await bus.agents.ordered(placings.agents)
+    statuses = {s: agents.count("by status", s) for s in get_args(AgentStatus) if s != "deleted"}
     kinds = {k: sum(a.kind == k for a in asks) for k in ("question", "approval", "attention")}
     waited = max(((now() - ask.created_at).total_seconds() for ask in asks), default=0)
-    busy = {view.identity.agent_id for view in agents if view.status in ("running", "parked")}
+    at_work = (*agents.rising("by status", "running"), *agents.rising("by status", "parked"))
+    busy = {view.identity.agent_id for view in at_work}
     lanes = await backlogs.inbox(bus, busy)
-    hosts = _few(await backlogs.jobs(bus, {view.identity.host for view in agents}))
+    hosts = _few(await backlogs.jobs(bus, set(agents.counts("by host"))))
     unrouted, alarms = await backlogs.events(bus), await backlogs.messages(bus, layout.TIMERS)
 
     labels = ["queue", "name"]
@@ -103,7 +103,7 @@ async def _gauges(bus: Bus) -> list[Metric]:
         _gauge("jobs_in_progress", "Jobs that a host has taken and not finished.", taken, "host"),
         _gauge("alarms", "Alarms that wait for their time.", alarms),
         _gauge("agents", "Agents, private children included.", statuses, "status"),
-        _gauge("open_work_items", "Open WorkItems.", sum(a.open_work_items for a in agents)),
+        _gauge("open_work_items", "Open WorkItems.", open_items),
         _gauge("open_asks", "Entries in the operator's inbox.", kinds, "kind"),
         _gauge("oldest_ask_age_seconds", "How long the oldest of them has waited.", waited),
     ]

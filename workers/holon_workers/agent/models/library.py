@@ -6,6 +6,7 @@ import importlib
 import logging
 import os
 import threading
+import urllib.request
 from typing import Any
 
 _loading = threading.Lock()
@@ -54,13 +55,14 @@ def _import() -> Any:
     litellm: Any = importlib.import_module("litellm")
     litellm.suppress_debug_info = True
     litellm.disable_hf_tokenizer_download = True
+    # aiohttp knows no SOCKS, ignores ports in NO_PROXY, and quotes a proxy's login in its errors.
+    litellm.disable_aiohttp_transport = bool(urllib.request.getproxies().keys() - {"no"})
     # Lets it meet Anthropic's rules for a history that another model wrote without thinking.
     litellm.modify_params = True
     # Its log lines quote providers' errors, which quote keys.
     logging.getLogger("LiteLLM").setLevel(logging.CRITICAL)
-    # These would otherwise be imported by the first call, on the event loop.
-    for module in ("openai.resources", "litellm.litellm_core_utils.default_encoding"):
-        importlib.import_module(module)
+    # The first call would otherwise import it, on the event loop.
+    importlib.import_module("openai.resources")
     _spare_bookkeeping(litellm.Logging)
     return litellm
 

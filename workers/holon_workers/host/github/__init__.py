@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib
 import os
+import time
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -12,8 +13,9 @@ from holon.github import Actions, CallGitHub, PushCommits, ReadGitHub
 from holon.jobs import Outcome
 from holon.records import HolonError
 from holon_bus.bus import Bus
+from holon_bus.config_files import CREDENTIALS
 from holon_bus.github.token import VARIABLES, Token, Tokens, how_to_set
-from holon_bus.home import Home
+from holon_bus.home import Home, stamp
 from holon_bus.masking import Secrets, secrets_of
 from holon_workers.host.handlers import Handlers
 from holon_workers.host.once import Begin
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 
     from holon_bus.github.api import Api
 
-WATCH_SECONDS = 0.5
+WATCH_SECONDS, SETTINGS_SECONDS = 0.5, 5
 
 
 @contextlib.asynccontextmanager
@@ -33,7 +35,7 @@ async def serve(bus: Bus, home: Home, host: str) -> AsyncIterator[Handlers]:
     # Taken out once read, so that nothing which this worker starts can inherit them.
     for name in VARIABLES:
         os.environ.pop(name, None)
-    watching = asyncio.create_task(access.watch())
+    watching = asyncio.create_task(access.watch(home))
     try:
         yield Handlers(dict.fromkeys(get_args(Actions), access.act), {ReadGitHub: access.read})
     finally:
@@ -52,10 +54,15 @@ class _Access:
         self._calls: Any = None
         self.http: httpx.AsyncClient | None = None
 
-    async def watch(self) -> None:
+    async def watch(self, home: Home) -> None:
+        """A stored token is seen at once, and a change of settings within seconds."""
+        looked_at = None
         while True:
+            now = stamp(home.path / CREDENTIALS), time.monotonic() // SETTINGS_SECONDS
             with contextlib.suppress(HolonError):
-                await self._token()
+                if now != looked_at:
+                    await self._token()
+                    looked_at = now
             await asyncio.sleep(WATCH_SECONDS)
 
     async def act(self, place: Place, action: Actions, begin: Begin) -> Outcome:

@@ -1,11 +1,12 @@
 """Which files and folders a result was made from, so that it is kept while they are the same."""
 
 import contextlib
-import os
 import time
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
+
+from holon_bus.home import stamp
 
 _SECOND = 10**9
 _TICK, _COARSE_TICK = _SECOND // 20, 2 * _SECOND
@@ -20,13 +21,13 @@ class Stamps:
         """False if one changed so lately that a further change might not show in its times."""
 
     def add(self, path: str) -> None:
-        if stamp := self._seen.setdefault(path, _stamp(path)):
-            changed = stamp[-1]
+        if seen := self._seen.setdefault(path, stamp(path)):
+            changed = seen[-1]
             tick = _TICK if changed % _SECOND else _COARSE_TICK
             self.telling &= time.time_ns() - changed > tick
 
     def still_hold(self) -> bool:
-        return all(_stamp(path) == stamp for path, stamp in self._seen.items())
+        return all(stamp(path) == seen for path, seen in self._seen.items())
 
 
 _taking: ContextVar[Stamps | None] = ContextVar("stamps", default=None)
@@ -45,11 +46,3 @@ def note(path: Path) -> None:
     """Call it before the path is read."""
     if stamps := _taking.get():
         stamps.add(str(path))
-
-
-def _stamp(path: str) -> Stamp:
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return ()
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

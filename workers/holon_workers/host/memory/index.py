@@ -14,6 +14,8 @@ from holon_workers.host.memory import words
 
 VERSION = 1
 PASSAGE_CHARS = 2000
+COMMON = 500
+"""A word that is in more passages than this is slow to rank by, and says little."""
 _OVERLAP = 100
 _WEIGHTS: dict[Kind, float] = {"report": 1.6, "note": 1.5, "memory": 1.5, "brief": 1.2}
 _WEIGHTS |= {"call": 0.6, "result": 0.6}
@@ -32,9 +34,11 @@ CREATE TRIGGER forget AFTER DELETE ON passages BEGIN DELETE FROM tokens WHERE ro
 # What is new counts up to a quarter more, and half of that after 30 days.
 _SEARCH = """
 SELECT id, -bm25(tokens, 2, 1, 1) * weight * (1 + 0.25 / (1 + max(0, ? - at) / 2592000)) AS score
-FROM tokens JOIN passages ON id = tokens.rowid WHERE tokens MATCH ?
+FROM tokens JOIN passages ON id = tokens.rowid WHERE tokens MATCH ? {}
 ORDER BY score DESC, id DESC LIMIT 2000
 """
+_ALSO = "AND +tokens.rowid {} (SELECT rowid FROM tokens WHERE tokens MATCH ?)"
+_IS_COMMON = "SELECT 1 FROM tokens WHERE tokens MATCH ? LIMIT 1 OFFSET ?"
 _DROP = """
 DELETE FROM passages WHERE json_extract(memo, '$.kind') != 'report'
 AND json_extract(memo, '$.source_ref') LIKE 'journal:%'
@@ -170,7 +174,24 @@ def _break_before(text: str, at: int) -> int:
 def _ranked(db: sqlite3.Connection, query: str) -> Iterator[tuple[float, Memo]]:
     """A stricter match always scores higher, so that several agents' hits can be merged."""
     for level, expression in zip((2, 1, 0), words.expressions(query), strict=False):
-        rows = db.execute(_SEARCH, (time.time(), expression)).fetchall() if expression else []
-        for id, score in rows:
+        best, last = 0.0, 1.0
+        for id, score in _scored(db, expression, words.phrases(query) if level == 1 else []):
             (memo,) = db.execute("SELECT memo FROM passages WHERE id = ?", (id,)).fetchone()
-            yield level + score / rows[0][1], Memo.model_validate_json(memo)
+            best = best or score
+            last = min(last, score / best)
+            yield level + last, Memo.model_validate_json(memo)
+
+
+def _scored(
+    db: sqlite3.Connection, expression: str, any_of: list[str]
+) -> Iterator[tuple[int, float]]:
+    """What has only the common ones among those words comes last, and so is mostly not scored."""
+    if not expression:
+        return
+    rare = [one for one in any_of if not db.execute(_IS_COMMON, (one, COMMON)).fetchone()]
+    if len(rare) in (0, len(any_of)):
+        yield from db.execute(_SEARCH.format(""), (time.time(), expression)).fetchall()
+        return
+    for test in ("IN", "NOT IN"):
+        given = time.time(), expression, " OR ".join(rare)
+        yield from db.execute(_SEARCH.format(_ALSO.format(test)), given).fetchall()

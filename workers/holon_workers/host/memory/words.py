@@ -56,6 +56,11 @@ def terms(query: str) -> list[str]:
     return list(dict.fromkeys(telling or found))[:MAX_TERMS]
 
 
+def phrases(query: str) -> list[str]:
+    names = _NAME.findall(_fold(query))[:MAX_TERMS]
+    return list(dict.fromkeys([*map(_phrase, terms(query)), *(f'"{name}"' for name in names)]))
+
+
 def expressions(query: str) -> list[str]:
     """From strict to loose: all the terms, any of them, and words that begin like a part of one.
 
@@ -63,15 +68,14 @@ def expressions(query: str) -> list[str]:
     """
     if not (asked := terms(query)):
         return []
-    names = _NAME.findall(_fold(query))[:MAX_TERMS]
-    phrases = list(dict.fromkeys([*map(_phrase, asked), *(f'"{name}"' for name in names)]))
+    each = phrases(query)
     # It adds no match, but weight to those that have the words in this order.
     whole = f" OR {_phrase(_fold(query))}" if 1 < len(asked) < MAX_TERMS else ""
     # The stemmer turns a final y into i, which would part "deploy" from "deployment".
     parts = _TOKEN.findall(" ".join(asked))[:MAX_TERMS]
     starts = [f'"{part.removesuffix("y")}"*' for part in parts if len(part) > 3]
-    some = " OR ".join(phrases) if len(phrases) > 1 else ""
-    return [f"({' AND '.join(phrases)}){whole}", some, " OR ".join(starts)]
+    some = " OR ".join(each) if len(each) > 1 else ""
+    return [f"({' AND '.join(each)}){whole}", some, " OR ".join(starts)]
 
 
 def _phrase(text: str) -> str:
