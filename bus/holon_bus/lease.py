@@ -66,4 +66,5 @@ async def one_at_a_time(
                         running.pop().cancel()
                 elif not running:
                     running = [group.create_task(loop(bus)) for loop in loops]
-            await asyncio.sleep(LOOK_SECONDS)
+            # A freeze that loses it the duty outlasts this, so a holder looks as soon as it thaws.
+            await asyncio.sleep(LOOK_SECONDS * (4 if running else 1))

@@ -39,6 +39,10 @@ class Order(Generic[R]):
         end = self._span(start + before).start if before else span.stop
         return self._at(range(span.start, end)[::-1][skip:])
 
+    def rests(self, *start: Any) -> list[Place]:
+        """How the places that start like this go on."""
+        return [self._places[position][len(start) : -1] for position in self._span(start)]
+
     def counts(self, *start: Any) -> dict[Any, int]:
         """How many of the places that start like this go on with each part."""
         span, counts = self._span(start), dict[Any, int]()

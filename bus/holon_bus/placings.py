@@ -5,6 +5,7 @@ from datetime import datetime
 from itertools import product
 from typing import Protocol
 
+from holon.exchange import Usage
 from holon.views import AgentView, WorkView
 from holon.work import Ask, Day, Task
 from holon_bus.ordering import Place
@@ -61,7 +62,8 @@ def by_date(key: str, day: Day) -> Iterator[Place]:
 def agents(key: str, view: AgentView) -> Iterator[Place]:
     yield from (("made by", maker) for maker in view.identity.makers)
     if view.today:
-        yield "spent on", view.today.date
+        # With the figures, so that a day is summed without decoding every agent that worked on it.
+        yield "spent on", view.today.date, *dict(sum(view.today.models.values(), Usage())).values()
     if view.status != "deleted":
         yield "by id", key
         yield "by status", view.status

@@ -16,7 +16,7 @@ from holon_bus.fault_points import reach
 
 log = logging.getLogger(__name__)
 
-PULL_SECONDS = 2
+PULL_SECONDS, IDLE_PULL_SECONDS = 2, 6
 PULL_BATCH = 256
 RETRY_SECONDS = 1.0
 
@@ -77,14 +77,19 @@ class Consumer:
     async def _pull(self, inbox: str) -> None:
         """A standing pull, renewed on a timer: one that the server forgot is soon replaced."""
         subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._queue.stream}.{self._queue.name}"
+        # A lone server forgets a pull only by restarting, which shows. An election does not.
+        is_lone = not self._connection.in_cluster
         while self._taking:
+            wanted = min(PULL_BATCH, self._limit - len(self._held))
+            is_idle = self._asked_for == wanted and not (self._pull_again.is_set() or self._held)
+            seconds = IDLE_PULL_SECONDS if is_idle and is_lone else PULL_SECONDS
             self._pull_again.clear()
-            self._asked_for = min(PULL_BATCH, self._limit - len(self._held))
+            self._asked_for = wanted
             if self._asked_for > 0:
-                pull = {"batch": self._asked_for, "expires": PULL_SECONDS * layout.NANOSECONDS}
+                pull = {"batch": self._asked_for, "expires": seconds * layout.NANOSECONDS}
                 await self._connection.announce(subject, json.dumps(pull).encode(), inbox)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(PULL_SECONDS - 0.05):
+                async with asyncio.timeout(seconds - 0.05):
                     await self._pull_again.wait()
 
     async def _keep_in_progress(self) -> None:

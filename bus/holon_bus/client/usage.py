@@ -59,6 +59,11 @@ class Usages:
                 ]
         return spendings
 
+    async def today(self) -> Usage:
+        order = await self._bus.agents.ordered(placings.agents)
+        figures = zip(*order.rests("spent on", now().astimezone().date().isoformat()), strict=True)
+        return Usage(**dict(zip(Usage.model_fields, map(sum, figures), strict=False)))
+
     async def list(
         self, by: By = "agent", agent_id: str | None = None, days: int = 30, limit: int = 100
     ) -> builtins.list[UsageRow]:

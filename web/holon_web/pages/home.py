@@ -4,7 +4,6 @@ import asyncio
 
 from fastapi import APIRouter, Response
 
-from holon.exchange import Usage
 from holon_bus import model_catalog, providers
 from holon_web.visit import Visitor
 
@@ -22,14 +21,13 @@ async def home(visit: Visitor) -> Response:
         return await welcome(visit)
     named = [(ask.agent_id, ask.work_item_id) for ask in asks.rows]
     named += [(agent.identity.agent_id, agent.current_work_item_id) for agent in shown]
-    today = sum((one.usage for one in await holon.usage.spendings(days=1)), Usage())
     return await visit.show(
         "home",
         listed=shown,
         asks=asks,
         board=board,
         spent=await visit.spent_today(shown),
-        today=today,
+        today=await holon.usage.today(),
         items=await holon.overview.items(named),
         reports=await holon.overview.reports(5),
     )
