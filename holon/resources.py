@@ -6,8 +6,8 @@ from holon.records import HolonError
 
 MAX_LENGTH = 512
 _GITHUB_URL = re.compile(
-    r"https?://(?:www\.)?github\.com/([\w.-]+/[\w.-]+?)(?:\.git)?"
-    r"(?:/(?:pull|issues)/(\d+)(?:[/?#].*)?|/commit/([0-9a-f]+)(?:[/?#].*)?|/?)",
+    r"https?://(?:www\.)?github\.com/([\w.*-]+/[\w.*-]+?)(?:\.git)?"
+    r"(?:/(?:pull|issues)/(\d+|\*)(?:[/?#].*)?|/commit/([0-9a-f]+)(?:[/?#].*)?|/?)",
     re.IGNORECASE | re.ASCII,
 )
 

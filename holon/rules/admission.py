@@ -113,7 +113,8 @@ def _say(step: Step, given: inputs.Input, say: inputs.Say) -> None:
     state, by_operator = step.state, given.origin.kind == "operator"
     if state.is_over:
         raise HolonError("not_found", f"There is no agent {state.agent_id}.")
-    thread = say.work_item_id or (addressee(state) if by_operator and not say.ask_id else GENERAL)
+    may_answer = by_operator and not (say.ask_id or say.run)  # A run is a new job.
+    thread = say.work_item_id or (addressee(state) if may_answer else GENERAL)
     if (parent := step.agent.parent) and thread == GENERAL:
         thread = parent.work_item_id
     if answered := state.asks.get(say.ask_id or "") if by_operator else None:

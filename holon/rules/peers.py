@@ -9,6 +9,7 @@ from holon.step import Step
 from holon.text import clip
 from holon.work import WorkItem, item_id
 
+CHILDS_REPORT_BYTES = RESULT_CHARS - 6000
 MAX_HOPS = 16
 """Messages in a row that agents may cause one another with no word from outside."""
 
@@ -42,7 +43,7 @@ def report_to_parent(step: Step, item: WorkItem) -> None:
     """A private child's closed item is the result of its parent's task."""
     parent = step.agent.parent
     assert parent is not None and item.report is not None and item.state != "open"
-    lines = [clip(item.report.text, RESULT_CHARS - 6000)]
+    lines = [clip(item.report.text, CHILDS_REPORT_BYTES)]
     if changed := item.report.changed_files:
         lines.append(clip(f"Changed: {', '.join(changed)}", 3000))
     if tree := parent.worktree:

@@ -1,5 +1,6 @@
 """WaitFor: ending a turn with a named reason to be woken."""
 
+import re
 from datetime import timedelta
 
 from pydantic import Field
@@ -19,6 +20,7 @@ from holon.tools.work import WorkTool, open_from_turn, target
 from holon.work import GENERAL, Wait, Wake
 
 SILENCE = timedelta(days=1)
+_ON_GITHUB = re.compile(r"github:[\w.-]+/[\w.-]+(#\d+|@[0-9a-f]+)?", re.ASCII)
 _NO_SOURCE = (
     " Warning: no source is set up that could deliver this resource, so only "
     "`holon event publish` or POST /api/events can wake you."
@@ -49,6 +51,9 @@ class WaitFor(WorkTool):
         resource, note = self.resource or None, ""
         if self.wake == "external" and resource:
             resource = canonical(resource)
+            if resource.startswith("github:") and not _ON_GITHUB.fullmatch(resource):
+                hint = "Write github:owner/repo, github:owner/repo#12 or github:owner/repo@SHA."
+                raise HolonError("invalid", f"No event has the resource {resource}.", hint)
             if thread == GENERAL:
                 thread = open_from_turn(step, WorkFields(objective=self.reason)).id
                 note = f" Only a WorkItem can follow a resource, so {thread} was opened for it."

@@ -11,8 +11,10 @@ from holon.records import HolonError
 from holon.rules import work_items
 from holon.rules.delivery import tell, wake, wake_for_unread
 from holon.rules.operator_inbox import QUESTION, close_asks
+from holon.rules.peers import CHILDS_REPORT_BYTES
 from holon.state import Instruction, Thread
 from holon.step import Step
+from holon.text import size
 from holon.tools.tool import Answer, Done, Tool, turn_root
 from holon.work import GENERAL, PlanStatus, WorkItem
 
@@ -155,6 +157,10 @@ class CompleteWorkItem(WorkTool):
         text = (self.report or "").strip() or step.turn.said.strip()
         if not text:
             raise HolonError("invalid", "Give a report: what changed, and what you checked.")
+        parent = step.agent.parent
+        if parent and parent.work_item_id == item.id and size(text) > CHILDS_REPORT_BYTES:
+            error = f"Your parent can read only {CHILDS_REPORT_BYTES} bytes of a report."
+            raise HolonError("too_large", error, "Put the rest in a workspace's file, and name it.")
         hint = "Take it into account first."
         if sender := next((u.origin for u in thread.unread if u.origin in _HEARD), None):
             raise HolonError("conflict", f"{item.id} has an unread {sender} message.", hint)

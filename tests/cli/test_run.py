@@ -109,6 +109,18 @@ def test_a_run_that_never_began_leaves_nothing_to_wake_later(sh, shared, monkeyp
     assert agents(sh) == before
 
 
+async def test_a_run_that_meets_a_pause_is_kept_for_the_resume(sh, shared):
+    shared.model.script = lambda request: say("Done late.")
+    sh("pause")
+    try:
+        result = sh.json("run", "A job for after the pause")
+    finally:
+        sh("resume")
+    assert (result["final_status"], result["continue_with"]) == ("waiting", "holon resume")
+    await eventually(lambda: any("after the pause" in r.text for r in shared.model.requests))
+    await eventually(lambda: result["agent_id"] not in agents(sh))
+
+
 async def test_ctrl_c_stops_the_command_and_the_temporary_agent(sh, shared, spawn, tmp_path):
     pid_file = tmp_path / "pid"
 

@@ -18,6 +18,18 @@ def test_sixteen_children_run_at_once_and_no_more():
     assert "At most 16 children" in desk.results[-1].text
 
 
+def test_a_report_that_its_parent_could_not_read_whole_is_refused():
+    parent = Desk()
+    parent.open_item("Delegate", call("SpawnAgent", initial_message="part"))
+    (order,) = sent(parent)
+    child = Desk(order.body.agent.id, created=False)
+    child.send(order.body, order.origin)
+    child.reply(call("CompleteWorkItem", report="x" * 60_000))
+    assert "Put the rest in a" in child.results[-1].text and not sent(child)
+    child.reply(call("CompleteWorkItem", report="x" * 18_000))
+    assert sent(child)[0].body.outcome.output.text == "x" * 18_000
+
+
 def test_only_its_parent_calls_a_child_off_and_only_an_agent_spawns():
     parent = Desk()
     parent.open_item("Delegate", call("SpawnAgent", initial_message="part"))

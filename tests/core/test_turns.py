@@ -222,6 +222,16 @@ def test_parked_work_is_reported_once_and_goes_on(desk):
     assert (desk.state.asks, desk.state.parked) == ({}, None)
 
 
+def test_a_run_is_no_answer_to_an_items_question(desk):
+    desk.open_item("Merge", ASK)
+    desk.say("Fix the test", run=RunOptions(workspace="/here"))
+    assert (desk.turn_thread, desk.state.root(GENERAL), len(desk.state.asks)) == (
+        GENERAL,
+        "/here",
+        1,
+    )
+
+
 def test_a_run_ends_as_its_work_does():
     desk = Desk("run-1", temporary=True)
     desk.say("Go", run=RunOptions(workspace="/here", model="a/b", max_turns=2))

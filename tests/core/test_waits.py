@@ -35,6 +35,20 @@ def test_a_route_reaches_back_to_when_the_request_was_accepted(desk):
     assert desk.effects(AddRoute)[0].after_seq == 41
 
 
+@pytest.mark.parametrize(
+    "resource", ["github:acme/api/pull/12", "github:api#12", "github:acme/api#*"]
+)
+def test_a_github_resource_that_no_event_has_is_refused(desk, resource):
+    desk.open_item("a", follow(resource))
+    assert "github:owner/repo#12" in desk.events(ev.CallFinished)[-1].result.text
+    assert not desk.effects(AddRoute) and not desk.events(ev.Waiting)
+
+
+def test_a_wait_warns_if_no_source_could_deliver(desk):
+    desk.open_item("a", follow("deploy:a"))
+    assert "no source is set up" in desk.events(ev.CallFinished)[-1].result.text
+
+
 def test_an_item_follows_until_it_closes_whatever_it_waits_for(desk):
     item = desk.open_item("a", follow("deploy:a"))
     route = desk.effects(AddRoute)[0]
@@ -146,6 +160,8 @@ def test_cron_across_the_end_of_summer_time(desk, cron, start, fires):
         ("https://github.com/Acme/API/pull/12/files#r1", "github:acme/api#12"),
         ("https://github.com/acme/api/issues/7", "github:acme/api#7"),
         ("https://github.com/acme/api.git", "github:acme/api"),
+        ("https://github.com/acme/api/pull/*", "github:acme/api#*"),
+        ("https://github.com/acme/*", "github:acme/*"),
         (" GitHub:Acme/API#12 ", "github:acme/api#12"),
         ("Deploy:Staging", "Deploy:Staging"),
     ],

@@ -32,6 +32,15 @@ async def test_a_repeat_gets_the_first_answer_and_does_nothing(api, keyed):
     assert await api(cancel, headers=keyed()) == await api(cancel, headers=keyed())
 
 
+async def test_a_secret_that_is_shown_once_is_in_no_receipt(api, keyed, client, agent):
+    # It hears only of this agent, which is stopped, so nothing is sent.
+    body = {"url": "http://127.0.0.1:9/hook", "name": agent, "agents": [agent]}
+    secret = (await api("POST /api/notify", body, headers=keyed()))["secret"]
+    await api(f"POST /api/notify/{agent}/remove")
+    receipts = await client.bus.connection.scan("KV_receipts", "$KV.receipts.>")
+    assert secret and not any(secret.encode() in one.data for one in receipts)
+
+
 async def test_without_a_key_or_with_another_it_is_done_again(api, keyed):
     for headers in ({}, {}, keyed("a"), keyed("b")):
         await api("POST C/prompt", {"text": "Again"}, headers=headers)

@@ -98,6 +98,7 @@ async def test_a_task_takes_input_and_gives_its_output(api, tmp_path):
     await api(f"POST C{path}/input", {"text": "Ada\n"})
     output = await api(f"GET A{path}/output?block=true")
     assert has(output, text=f"Ada in {tmp_path.resolve()}\n", status="failed", exit_status=3)
+    assert has(output, id=task["id"], kind="command", summary="Greet")
     assert (await api(f"GET A{path}/output?offset=4"))["text"] == output["text"][4:]
     ended = await api.until(f"GET A{path}", lambda task: task["status"] == "failed")
     assert await api("GET A/tasks") == [ended] and ended["exit_status"] == 3

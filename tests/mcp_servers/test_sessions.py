@@ -214,7 +214,8 @@ async def test_results_of_every_kind(host):
 
 
 @contextlib.asynccontextmanager
-async def http_server(kind, port=0):
+async def http_server(kind, port=0, instead=None):
+    """While `instead` holds a status and a body, those answer calls."""
     sdk = MCPServer("sums")
 
     @sdk.tool()
@@ -227,6 +228,13 @@ async def http_server(kind, port=0):
         if scope["type"] == "http" and (b"x-key", KEY.encode()) not in scope["headers"]:
             await send({"type": "http.response.start", "status": 401})
             return await send({"type": "http.response.body"})
+        if instead and scope["type"] == "http" and scope["method"] == "POST":
+            status, text = instead.pop()
+            headers = [(b"content-type", b"text/event-stream"), (b"connection", b"close")]
+            await send({"type": "http.response.start", "status": status, "headers": headers})
+            if text:
+                server.servers[0].close()
+            return await send({"type": "http.response.body", "body": text})
         return await inner(scope, receive, send)
 
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", interface="asgi3"))
@@ -255,6 +263,29 @@ async def test_http_servers_of_the_sdk(host, kind, monkeypatch):
     assert "was not made" in (await call(host, server, "add", a=1, b=2)).text
     async with http_server(kind, port):
         assert body(await call(host, server, "add", a=2, b=2)) == 4
+        await listed(host)
+
+
+@pytest.mark.parametrize(
+    ("status", "text", "words"),
+    [
+        (504, b"", "answered HTTP 504 Gateway Timeout. The outcome is unknown"),
+        (429, b"", "answered HTTP 429 Too Many Requests."),
+        (200, b"id: 1\nretry: 10\ndata: \n\n", "The outcome is unknown"),
+    ],
+)
+async def test_a_call_that_may_have_run_is_not_said_to_have_failed(
+    host, monkeypatch, status, text, words
+):
+    monkeypatch.setenv("no_proxy", "*")
+    set_profile(host.home, "sums", KEY)
+    async with http_server("mcp", instead=(instead := [])) as port:
+        key = {"X-Key": "{credential:sums}"}
+        server = McpServer(name="sums", url=f"http://127.0.0.1:{port}/mcp", headers=key)
+        assert body(await call(host, server, "add", a=1, b=2)) == 3
+        instead.append((status, text))
+        said = (await call(host, server, "add", a=1, b=2)).text
+        assert words in said and ("unknown" in said) == (status != 429)
         await listed(host)
 
 

@@ -94,7 +94,13 @@ async def test_a_call_without_a_result_fails_the_scripted_model(ask, home):
 
 @pytest.mark.parametrize(
     "broken",
-    [cut_stream("Half"), cut_stream("Half", cleanly=True), [say("Half"), http_error(500)]],
+    [
+        cut_stream("Half"),
+        cut_stream("Half", cleanly=True),
+        [say("Half"), http_error(500)],
+        cut_short("Half", "insufficient_system_resource"),
+        cut_short("Half", "network_error"),
+    ],
 )
 async def test_a_broken_stream_is_discarded_and_retried(ask, model, broken):
     model.script = in_turn(broken, say("Full"))
@@ -131,6 +137,8 @@ async def test_a_failing_receiver_of_text_loses_no_reply(ask, model):
         (400, "Flagged as unsafe", "rejected", 1, "Flagged as unsafe"),
         (402, "Insufficient Balance", "unavailable", 1, "Add credit"),
         (429, "Too many tokens a minute; reduce the length", "unavailable", 4, "429"),
+        (429, "Request too large for gpt on tokens per min (TPM)", "too_long", 1, "TPM"),
+        (429, "The usage limit has been reached", "unavailable", 1, "Add credit"),
         (502, b"<html>Bad gateway</html>", "unavailable", 4, "Bad gateway"),
         (529, "Overloaded", "unavailable", 4, "Overloaded"),
         (200, b"<html>A web page</html>", "unavailable", 4, "gave no reply"),

@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 
 from holon.github import deed
+from holon_gateways.sources import activations
 from support import watch
 from support.scripted_model import call
 from support.waiting import eventually
@@ -97,6 +98,17 @@ async def test_items_wake_the_work_that_follows_them(shared, client, outsider, a
         "pull_request.synchronize",
         *pushed.values(),
     )
+
+
+@pytest.mark.parametrize(
+    ("status", "ending", "resource"),
+    [("in_progress", "", "github:a/b"), ("completed", ".failure", "github:a/b#7")],
+)
+def test_runs_are_typed_and_placed_as_a_webhooks_are(status, ending, resource):
+    about = {"repoFullName": "a/b", "pullRequestNumbers": [7], "status": status}
+    run = activations.Item(**item("1", f"workflow_run.ci.{status}{ending}", **about))
+    event = activations._event(run, "inbox", "agent:main")
+    assert (event.type, event.resource) == (f"workflow_run.{status}", resource)
 
 
 @pytest.mark.usefixtures("stopped")

@@ -60,9 +60,9 @@ def empty():
     return say("")
 
 
-def cut_short(text=""):
-    """The reply ends here with the finish reason `length`."""
-    return Part("length", text)
+def cut_short(text="", reason="length"):
+    """The reply ends here with this finish reason."""
+    return Part("length", text, reason)
 
 
 def cut_stream(text="Half a rep", *, cleanly=False):
@@ -265,7 +265,7 @@ def _stream(request, parts, response):
             for half in halves:
                 delta(content=half)
         if part.kind == "length":
-            finish = "length"
+            finish = part.name
             break
         if part.kind != "say":
             if part.kind != "drop":

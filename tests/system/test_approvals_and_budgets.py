@@ -37,6 +37,7 @@ async def test_an_approval_asked_before_a_kill_and_given_after_it_runs_once(holo
     await asyncio.to_thread(holon.start)
     assert "deploy now" in holon.cli("inbox").stdout and not (holon.work / "runs").exists()
     assert "holon approve" in holon.cli("answer", ask.id, "yes", check=False).stderr
+    assert f"holon approve {ask.id}" in holon.cli("work-item", "why", item).stdout
     holon.cli("approve", ask.id[:8])
     assert "already approved by" in holon.cli("deny", ask.id, check=False).stderr
     assert (await watch.item_in(client, item, "done")).result_summary == "deployed"

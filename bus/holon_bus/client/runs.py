@@ -74,7 +74,8 @@ class Runs:
             ask_id=asks[0].id if asks else None,
         )
         if state.parked and not waits:
-            return run.but(final_text=state.parked.text, parked=True)
+            resume = "holon resume" if state.parked.cause == "paused" else None
+            return run.but(final_text=state.parked.text, parked=True, continue_with=resume)
         if state.agent and state.agent.status == "stopped":
             command = f"holon agent start {state.agent_id}"
             return run.but(final_text="The agent is stopped.", continue_with=command)

@@ -14,7 +14,10 @@ from holon_bus.client.work import Work
 
 
 class TaskOutput(Output):
+    id: str
     task_id: str
+    kind: str
+    summary: str
     status: TaskStatus
     exit_status: int | None
 
@@ -65,7 +68,10 @@ class Tasks:
         known = outcome.output.ending or task
         return TaskOutput(
             **dict(outcome.output),
+            id=task.id,
             task_id=task.id,
+            kind=task.kind,
+            summary=task.summary,
             status=known.status,
             exit_status=known.exit_status,
         )
@@ -92,7 +98,10 @@ class Tasks:
                     task = await self.get(task.id, task.agent_id)
         length = size(task.report)
         return TaskOutput(
+            id=task.id,
             task_id=task.id,
+            kind=task.kind,
+            summary=task.summary,
             status=task.status,
             exit_status=None,
             text=task.report,

@@ -106,7 +106,8 @@ class Job:
             result = self._wait(agent_path(self._agent_id, route), interrupted)
         if result is None:
             return self._abort(control_path(self._agent_id, f"{route}/abort"))
-        if result["parked"] and self._temporary and not self._has_begun():
+        failed = result["parked"] and result["final_status"] == "failed"
+        if failed and self._temporary and not self._has_begun():
             # The caller will run it again, and this copy must not then wake and do it too.
             self._drop_temporary_agent()
             return result | {"parked": False, "ask_id": None}

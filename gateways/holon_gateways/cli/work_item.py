@@ -106,9 +106,7 @@ def why(api: Api, id: Id, agent: AnyAgent = None, as_json: AsJson = False) -> No
     start = f"The agent is stopped. Run `holon agent start {item['agent_id']}`."
     causes = {
         "Held up": start if stopped else found["parked"] if item["state"] == "open" else None,
-        "Needs you": "\n".join(
-            f"{ask['text']}\nholon answer {ask['id']} TEXT" for ask in found["asks"]
-        ),
+        "Needs you": "\n".join(map(_how_to_meet, found["asks"])),
         "Tasks": "\n".join(
             f"{task['id']} {task['status']}: {one_line(task['summary'])}" for task in found["tasks"]
         ),
@@ -241,6 +239,11 @@ def _standing(item: Json) -> Json:
 
 def _when(time: str | None) -> str | None:
     return time and f"{clock(time)} ({relative(time)})"
+
+
+def _how_to_meet(ask: Json) -> str:
+    how = "approve {}" if ask["approval"] or ask["over"] else "answer {} TEXT"
+    return f"{ask['text']}\nholon {how.format(ask['id'])}"
 
 
 def _arrival(event: Json) -> str:

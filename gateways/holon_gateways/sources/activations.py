@@ -80,14 +80,16 @@ def read(payload: Any) -> Activation:
         raise HolonError("invalid", text) from None
 
 
-def _event(item: Item, source: str, fallback: str) -> OutsideEvent:
+def _event(item: Item, source: str, fallback: str, is_digest: bool = False) -> OutsideEvent:
     about, raw = item.metadata or {}, item.rawPayload
-    resources = _github_resources(about)
+    type = _type(item.eventVariant or "", fill("{status}", about))
+    # That a run has begun is no reason to wake a PR's work. A digest may also hold ended ones.
+    has_begun = type.startswith("workflow_run.") and type != "workflow_run.completed"
+    resources = _github_resources(about, narrow=is_digest or not has_begun)
     lines = [f"{name}: {text}" for name in _SHOWN if (text := fill(f"{{{name}}}", about))]
     summary = "\n".join([*lines, fill("{body}", about)]).strip() if resources else ""
     resources = resources or [resource_in("{resource}", about) or fallback]
     fields = raw if isinstance(raw, dict) else {"payload": raw}
-    type = _type(item.eventVariant or "")
     kind, _, action = type.partition(".")
     # Its key is not taken: with that, whoever has a callback URL could silence GitHub's own news.
     place = {"action": action, "repository": {"full_name": about.get("repoFullName")}}
@@ -110,12 +112,12 @@ def _digest_event(entry: Entry, source: str, fallback: str) -> OutsideEvent:
     about = dict(entry.metadata or {})
     if grouped := re.fullmatch(r"\w+:([^#]+)#(\d+)", entry.resourceRef or ""):
         about = {"repoFullName": grouped[1], "number": grouped[2]} | about
-    event = _event(entry.but(metadata=about), source, fallback)
+    event = _event(entry.but(metadata=about), source, fallback, is_digest=True)
     summary = f"{entry.summary}\n{event.summary}".strip()
     return event.but(id=entry.entryId, summary=summary[:DIGEST_BYTES])
 
 
-def _github_resources(about: dict[str, Any]) -> list[str]:
+def _github_resources(about: dict[str, Any], narrow: bool) -> list[str]:
     """The most particular first."""
     repository = fill("github:{repoFullName}", about)
     if len(repository) > 200 or repository != f"github:{repository_of(repository)}":
@@ -125,11 +127,13 @@ def _github_resources(about: dict[str, Any]) -> list[str]:
     found = [f"{repository}#{n}" for n in numbers if re.fullmatch(r"[0-9]{1,12}", n)][:100]
     if re.fullmatch(SHA, commit := fill("{headSha}", about)):
         found.append(f"{repository}@{commit}")
-    return found or [repository]
+    return found if found and narrow else [repository]
 
 
-def _type(variant: str) -> str:
-    """`PullRequestEvent.opened` is what a webhook calls `pull_request.opened`."""
+def _type(variant: str, status: str) -> str:
+    """As a webhook calls it: `PullRequestEvent.opened` is `pull_request.opened`."""
+    if variant.startswith("workflow_run"):  # It goes on with the workflow's own name.
+        return f"workflow_run.{status[:50]}".rstrip(".")
     if named := re.fullmatch(r"([A-Z][A-Za-z]+)Event(\..*)?", variant := variant[:200]):
         return re.sub(r"(?<!^)(?=[A-Z])", "_", named[1]).lower() + (named[2] or "")
     return variant

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request
 
 from holon.notifications import Kind, TargetView
 from holon_gateways.http.bodies import Name, Strict
-from holon_gateways.http.gateway import Cursor, Holon, Limit, This
+from holon_gateways.http.gateway import HAS_SECRET, Cursor, Holon, Limit, This
 from holon_gateways.notify import courier
 from holon_gateways.notify.sending import way_of
 
@@ -30,7 +30,7 @@ async def targets(holon: Holon, limit: Limit = 1000, cursor: Cursor = None) -> l
     return await holon.notifications.list(limit, cursor)
 
 
-@router.post(TARGETS)
+@router.post(TARGETS, dependencies=[HAS_SECRET])
 async def add_target(holon: Holon, request: Request, body: NewTarget) -> AddedTarget:
     """An http(s) URL is a signed webhook, and any other is Apprise's. No filter means all."""
     url = body.url.strip()

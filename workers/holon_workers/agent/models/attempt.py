@@ -10,7 +10,7 @@ from holon.settings import CatalogEntry, Settings
 from holon_bus import model_catalog
 from holon_bus.providers import CODEX, Endpoint
 from holon_workers.agent.models.draft import Draft
-from holon_workers.agent.models.library import introduce, load_litellm
+from holon_workers.agent.models.library import BROKEN_OFF, introduce, load_litellm
 from holon_workers.agent.models.limits import model_info, priced_usage
 from holon_workers.agent.models.messages import to_messages
 
@@ -64,7 +64,8 @@ class Attempt:
             if stream is not None:
                 await stream.aclose()
         # When a stream just ends, litellm makes up the finish reason that it hands on.
-        if not (stream.received_finish_reason or stream.intermittent_finish_reason):
+        ended = stream.received_finish_reason or stream.intermittent_finish_reason
+        if not ended or ended in BROKEN_OFF:
             raise ConnectionError("the reply broke off before its end")
         spent = priced_usage(litellm, self.model, self.entry, usage)
         reply = draft.reply(self.model, self.prompt, spent, cut_short=finish == "length")

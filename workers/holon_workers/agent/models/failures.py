@@ -20,7 +20,8 @@ _TOO_LONG = re.compile(
     re.IGNORECASE,
 )
 _NO_CREDIT = re.compile(
-    r"insufficient[ _](quota|balance|credits)|credit balance|usage_limit_reached|arrearage",
+    r"insufficient[ _](quota|balance|credits)|credit balance|arrearage"
+    r"|usage.limit.(has been )?reached",
     re.IGNORECASE,
 )
 _BAD_KEY = re.compile(r"api[ _-]key (not valid|expired)|(invalid|incorrect)[ _]api[ _-]key", re.I)
@@ -47,7 +48,9 @@ def classify(error: BaseException, model: str, endpoint: Endpoint) -> Failure:
         text = f"{head} Run `ollama pull {model.partition('/')[2]}`."
         return Failure(kind="unavailable", text=text, retry_after=60)
 
-    if status == 413 or (status not in (0, 429) and _TOO_LONG.search(said)):
+    # OpenAI answers 429 to a request that exceeds a whole minute's tokens, which no wait mends.
+    never_fits = status == 429 and "request too large" in said.lower()
+    if status == 413 or never_fits or (status not in (0, 429) and _TOO_LONG.search(said)):
         return Failure(kind="too_long", text=head)
     if status in (401, 403, 407) or (refused and _BAD_KEY.search(said)):
         sent = (

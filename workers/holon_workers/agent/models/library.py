@@ -9,6 +9,8 @@ import threading
 import urllib.request
 from typing import Any
 
+BROKEN_OFF = ("insufficient_system_resource", "network_error")
+"""DeepSeek's and GLM's finish reasons for half a reply, which litellm would turn into `stop`."""
 _loading = threading.Lock()
 
 
@@ -63,6 +65,8 @@ def _import() -> Any:
     logging.getLogger("LiteLLM").setLevel(logging.CRITICAL)
     # The first call would otherwise import it, on the event loop.
     importlib.import_module("openai.resources")
+    helpers = importlib.import_module("litellm.litellm_core_utils.core_helpers")
+    getattr(helpers, "_FINISH_REASON_MAP", {}).update(zip(BROKEN_OFF, BROKEN_OFF, strict=True))
     _spare_bookkeeping(litellm.Logging)
     return litellm
 

@@ -119,7 +119,7 @@ class Link:
             # Many models write null for an argument that they mean to leave out.
             if value is not None or key in tool.spec.parameters.get("required", ())
         }
-        seconds = self.server.timeout_seconds
+        seconds, session = self.server.timeout_seconds, self._session
         await begin()
         try:
             # The SDK's own time-out tells the server to stop, but covers only the reading.
@@ -133,14 +133,19 @@ class Link:
             if lost and self._client is client:
                 self._drop()
             cause = self.keys.hide(str(error))
-            refused = type(error.__cause__).__name__ in ("ConnectError", "ConnectTimeout")
-            if isinstance(error, SessionNotFoundError) or refused:
+            if isinstance(error, SessionNotFoundError) or _never_arrived(error.__cause__):
                 text = f"{the_server} did not take the call: {headline(cause)}"
                 raise _NotDelivered("unavailable", text) from None
-            if isinstance(error, MCPError) and not lost:
+            what = "went away during the call" if lost else "gave an answer that cannot be read"
+            if _BARE_STATUS in cause and not lost:
+                self._check()  # Some servers answer 400 to a session that they have forgotten.
+                status = headline(session.said.decode(errors="replace"))
+                what = f"answered {status or 'with an HTTP error'}"
+                if status.startswith("HTTP 4"):
+                    raise HolonError("invalid", f"{the_server} {what}.") from None
+            elif isinstance(error, MCPError) and not lost:
                 said = evidence(name, cause[:4000])
                 raise HolonError("invalid", f"{the_server} gave an error:\n{said}") from None
-            what = "went away during the call" if lost else "gave an answer that cannot be read"
         hint = "The outcome is unknown: check whether it took effect before you repeat it."
         raise HolonError("unavailable", f"{the_server} {what}.", hint)
 
@@ -173,7 +178,8 @@ class Link:
             self.settled.set()
 
     async def _hold_session(self) -> None:
-        session, self._started = Session(self._drop, self._expire), False
+        self._session = session = Session(self._drop, self._expire)
+        self._started = False
         try:
             async with session.prepare(self._place, self.keys.fill(self.server)) as client:
                 if self._wanted:
@@ -247,6 +253,16 @@ class Link:
         cause = headline(self.keys.hide(cause), 200).rstrip(".")
         last_words = " ".join(self.keys.hide(said.decode(errors="replace")).split())[-300:]
         return f"{cause}. It said: {last_words!r}" if last_words else f"{cause}."
+
+
+_BARE_STATUS = "Server returned an error response"
+"""The SDK's words for an HTTP error that holds no answer of the tool's, such as a proxy's 504."""
+
+
+def _never_arrived(cause: BaseException | None) -> bool:
+    """A GET that cannot connect was resuming a call that did arrive."""
+    refused = type(cause).__name__ in ("ConnectError", "ConnectTimeout")
+    return refused and getattr(getattr(cause, "request", None), "method", "") == "POST"
 
 
 class _NotDelivered(HolonError):
