@@ -74,7 +74,7 @@ def apply(state: State, event: ev.AnyEvent) -> None:
             _spend(state, event)
         case ev.TakenOver():
             state.crashes = event.crashes
-            doubts = {"suspect": event.suspect, "sifting": event.sifting}
+            doubts = {"suspect": event.suspect, "at_once": int(event.sifting)}
             _change(state, event.thread, crashed_at=state.seq, **doubts)
         case ev.TurnStarted():
             thread = event.thread
@@ -255,7 +255,7 @@ def _reply(state: State, turn: Turn, event: ev.Replied) -> None:
         rounds=thread.rounds + 1,
         streak=thread.streak + 1,
         suspect=thread.suspect and in_doubt,
-        sifting=thread.sifting and in_doubt,
+        at_once=2 * thread.at_once if in_doubt else 0,
     )
     state.turn = turn.but(
         rounds=turn.rounds + 1,

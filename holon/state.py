@@ -96,8 +96,8 @@ class Thread(Record):
     todos_pointed_out: bool = False
     suspect: bool = False
     """Workers keep dying on it, so it has a worker to itself."""
-    sifting: bool = False
-    """One died even so, and its messages are now tried one at a time."""
+    at_once: int = 0
+    """If one died even so, how many messages a request may hold. Each reply doubles it."""
     crashed_at: int = 0
     """The address of its latest takeover. Messages that came after that are not in doubt."""
 

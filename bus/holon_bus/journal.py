@@ -15,7 +15,7 @@ from holon_bus.codec import Codec
 from holon_bus.connection import Conflict, Connection, Stored, Unreachable
 from holon_bus.fault_points import reach
 
-SNAPSHOT_EVERY = 32
+SNAPSHOT_EVERY = 16
 RECHECK_SECONDS = 5
 _FEW_COMMITS = 6
 

@@ -137,7 +137,7 @@ def next_batch(thread: Thread, budget: int) -> tuple[Unread, ...]:
     chosen: set[str] = set()
     for unread in sorted(thread.unread, key=lambda u: not u.operator):
         budget -= unread.size + 150  # its envelope
-        if chosen and (budget < 0 or thread.sifting):
+        if chosen and (budget < 0 or len(chosen) == thread.at_once):
             break
         chosen.add(unread.id)
     return tuple(u for u in thread.unread if u.id in chosen)

@@ -1,8 +1,8 @@
 """Workers that die holding a claim, and finding the message that kills them.
 
 One crash ends every turn on that worker, so it proves nothing of any one. With each further crash a
-turn runs among fewer others, and at last alone, as a suspect. If that dies too it takes one message
-at a time, and only a message that still kills is set aside.
+turn runs among fewer others, and at last alone, as a suspect. If that dies too it takes one
+message, then two, then four. Only a message that kills by itself, again and again, is set aside.
 """
 
 from math import inf
@@ -14,7 +14,7 @@ from holon.rules.operator_inbox import ask
 from holon.state import State
 from holon.step import Step
 
-COMPANY = (inf, inf, 32, 8, 3)
+COMPANY = (inf, inf, inf, 32, 8)
 """By crashes. Were all that died together to run alone at once, they would take hours to."""
 CRASHES_TO_SUSPECT = len(COMPANY)
 CRASHES_ALONE = 3
@@ -36,7 +36,7 @@ def take_over(step: Step) -> None:
         soon = crashes < CRASHES_TO_SUSPECT
         step.emit(taken.but(crashes=crashes, suspect=False) if soon else taken)
         return
-    if not thread.sifting and len(thread.unread) > 1:
+    if thread.at_once != 1 and len(thread.unread) > 1:
         step.emit(taken)
         return
     step.emit(taken.but(crashes=crashes % CRASHES_ALONE))

@@ -69,13 +69,23 @@ class Faults:
                     await asyncio.sleep(0.05)
                 if kind in (HOLDER_FREEZE, LONE_KILL):
                     await asyncio.gather(*running)
-                    await asyncio.sleep(SETTLE_SECONDS if n >= STAGED_EVERY else 0)
+                    if n >= STAGED_EVERY:
+                        await self._settle()
                     await self._strike_holder(kind)
                     continue
                 running.add(task := group.create_task(self._strike(kind, which, length)))
                 task.add_done_callback(running.discard)
                 await asyncio.sleep(GAP * (0.5 + length))
         self.done = True
+
+    async def _settle(self):
+        """Until no agent is still held up by earlier faults, which would hold up others in turn."""
+        since, due = len(self._ledger.calls), self._due(time.monotonic())
+        await asyncio.sleep(SETTLE_SECONDS)
+        await self._called_again(due, since, self._options.patience)
+
+    def _due(self, at):
+        return {agent for agent, start, end in self._ledger.dues() if start <= at < end}
 
     async def _strike(self, kind, which, length):
         role, how = kind.split(" ", 1)
@@ -114,8 +124,7 @@ class Faults:
                         return await self._called_again({call.agent}, since, self._options.patience)
                 death = self._ledger.faults[-1].began
             await asyncio.sleep(0.2)  # For the model server to see its callers hang up.
-            due = {agent for agent, start, end in self._ledger.dues() if start <= death < end}
-            return await self._called_again(due, since, RECOVERY_SECONDS + 1)
+            return await self._called_again(self._due(death), since, RECOVERY_SECONDS + 1)
 
     async def _called_again(self, agents, since, seconds):
         deadline, calls = time.monotonic() + seconds, self._ledger.calls

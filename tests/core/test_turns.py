@@ -250,8 +250,8 @@ def test_a_run_ends_as_its_work_does():
     assert (run_status(desk.state, run), desk.state.exists) == ("completed", False)
 
 
-@pytest.mark.parametrize(("crashes", "batches"), [(5, [5]), (6, [1, 1, 3])])
-def test_after_a_crash_alone_the_messages_that_were_there_are_tried_one_by_one(crashes, batches):
+@pytest.mark.parametrize(("crashes", "batches"), [(5, [5]), (6, [1, 2, 2])])
+def test_after_a_crash_alone_the_messages_that_were_there_are_tried_few_at_first(crashes, batches):
     desk = Desk()
     desk.enqueue("first")
     desk.enqueue("second")
@@ -279,4 +279,4 @@ def test_only_a_message_that_kills_three_workers_by_itself_is_set_aside():
         else:
             desk.reply(text="Read.")
     assert [event.message_id for event in desk.events(ev.MessageSetAside)] == [admitted[1].id]
-    assert deaths == 5 + 1 + 3
+    assert deaths == 5 + 1 + 1 + 3  # Among others, with all, with one more, and by itself.

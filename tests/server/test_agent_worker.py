@@ -24,8 +24,10 @@ from holon_bus.client import Client
 from holon_bus.connection import Stored, Unreachable
 from holon_bus.home import Home
 from holon_workers.agent import effects
+from holon_workers.agent.bells import Bells
 from holon_workers.agent.context import CACHED_ROUND_BYTES
 from holon_workers.agent.gate import Gate
+from holon_workers.agent.lanes import read_lanes
 from holon_workers.agent.models import Models
 from holon_workers.agent.runner import BELLS_IN_A_CROWD, Nudge, Runner, StillHeld
 from holon_workers.agent.worker import AgentWorker
@@ -145,6 +147,19 @@ async def test_a_takeover_that_is_left_with_spent_bells_acks_them(here):
     assert {bell.result() for bell in spent} == {None, layout.ACK_WAIT}
 
 
+async def test_a_lane_is_read_whole_and_in_order_whichever_bells_are_at_hand(here):
+    await end(here.working)
+    bus, bells = here.bus, Bells()
+    state = (await bus.journal.load("main")).state
+    for n in range(40):
+        await here.agents.prompt("main", str(n))
+        if n % 3:
+            bells.add("operator", await bus.connection.end(layout.INBOX), 1)
+    rung = {"operator": await bus.connection.end(layout.INBOX)}
+    arrivals = await read_lanes(bus, state, bells, rung)
+    assert [one.content.body.text for one in arrivals] == [str(n) for n in range(40)]
+
+
 async def test_cached_rounds_count_the_bytes_of_their_images(here):
     context, image = here.activities.thinking.context, bytes(CACHED_ROUND_BYTES // 8)
     talk = Conversation({}, Window(500_000, 0), "/home", {"blob": image})
@@ -174,8 +189,8 @@ async def test_a_suspect_lets_other_agents_in_between_its_messages(here):
     await here.agents.prompt("other", "Hello.")
     await eventually(lambda: here.activities.gate.queue)
     here.models.may_reply.set()
-    await eventually(lambda: len(here.models.callers) == 4)
-    assert here.models.callers == ["main", "other", "main", "main"]
+    await eventually(lambda: len(here.models.callers) == 3)
+    assert here.models.callers == ["main", "other", "main"]
 
 
 async def has_pending(client, count):

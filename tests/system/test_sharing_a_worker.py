@@ -10,7 +10,7 @@ from holon.events import MessageAdmitted, Replied, TakenOver
 from holon.exchange import Call
 from holon.records import HolonError
 from holon_bus.client import agents
-from holon_workers.agent import runner, worker
+from holon_workers.agent import worker
 from support.waiting import eventually
 
 
@@ -34,7 +34,7 @@ async def journal(client, agent_id, kind):
 @pytest.mark.parametrize("workers", [1, 2])
 async def test_a_flood_for_one_agent_keeps_no_other_waiting(two, monkeypatch, workers):
     monkeypatch.setattr(worker, "HELD_BELLS", 128)
-    monkeypatch.setattr(runner, "BATCH_INPUTS", 1)
+    monkeypatch.setattr("holon_workers.agent.lanes.BATCH_INPUTS", 1)
     client, flood, called = two.client, 1000, asyncio.Event()
     await side_by_side(lambda n: client.agents.enqueue("sleeper-0", f"n{n}"), range(flood))
     await two.prompt(client, 1)

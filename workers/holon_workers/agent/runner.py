@@ -11,7 +11,6 @@ import logging
 import uuid
 from collections.abc import Callable
 
-from holon.inputs import Input
 from holon.lookups import AnyLookup
 from holon.messages import Lane
 from holon.records import HolonError, Record
@@ -23,19 +22,17 @@ from holon.step import Step
 from holon.world import World
 from holon_bus import layout
 from holon_bus.bus import Bus, now
-from holon_bus.codec import NewerFormat, Undecodable
 from holon_bus.connection import Stored, Unreachable
 from holon_bus.journal import Fenced, Loaded
 from holon_workers.agent import effects
 from holon_workers.agent.activities import Activities
 from holon_workers.agent.bells import Bells
+from holon_workers.agent.lanes import read_lanes
 
 log = logging.getLogger(__name__)
 
 SILENCE_SECONDS = 4
 BELLS_IN_A_CROWD = 32
-BATCH_INPUTS = 500
-BATCH_BYTES = 4 * 2**20
 
 
 class Nudge(Record):
@@ -134,7 +131,8 @@ class Runner:
         if self._claim is None and not await self._may_act():
             return
         await self._settle_unless_deferred()
-        arrivals, world = await asyncio.gather(self._read_lanes(), self._bus.unheld_world())
+        reading = read_lanes(self._bus, self._state, self._bells, self._unread_lanes())
+        arrivals, world = await asyncio.gather(reading, self._bus.unheld_world())
         results = {want: task.result() for want, task in self._running.items() if task.done()}
         self._bells.leave_unreadable(self._claim.bell if self._claim else None)
         self._bells.ack_covered(self._state)  # What is left, a new claim can name.
@@ -238,34 +236,6 @@ class Runner:
 
     def _unread_lanes(self) -> dict[Lane, int]:
         return self._bells.unread(self._state, self._nudged)
-
-    async def _read_lanes(self) -> list[Arrival]:
-        arrivals: list[Arrival] = []
-        size = 0
-        for lane, rung in self._unread_lanes().items():
-            subject, seq = layout.lane(self._state.agent_id, lane), self._state.cursors.get(lane, 0)
-            while seq < rung and len(arrivals) < BATCH_INPUTS and size < BATCH_BYTES:
-                stored = await self._bus.connection.next(layout.INBOX, subject, seq)
-                if stored is None:
-                    # On a cluster, a bell can come from a replica that is ahead of the leader.
-                    if await self._bus.connection.end(layout.INBOX) < rung:
-                        raise Unreachable
-                    stored = await self._bus.connection.next(layout.INBOX, subject, seq)
-                if stored is None:
-                    arrivals.append(Arrival(lane, rung, "It was removed from the inbox unread."))
-                    break
-                before, seq, size = seq, stored.seq, size + len(stored.data)
-                try:
-                    given = await self._bus.codec.decode(Input, stored.data)
-                    arrivals.append(Arrival(lane, seq, given))
-                except NewerFormat as error:
-                    log.warning("%s is left for a newer worker. %s", subject, error)
-                    self._bells.readable[lane] = before
-                    break
-                except Undecodable as error:
-                    kept = await self._bus.codec.put_blob(stored.data)
-                    arrivals.append(Arrival(lane, seq, f"{error} It is kept as the blob {kept}."))
-        return arrivals
 
     def _run_only(self, wants: dict[Want, AnyLookup | None], world: World) -> None:
         for want in self._running.keys() - wants.keys():
