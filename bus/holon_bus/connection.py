@@ -21,6 +21,7 @@ from nats.aio.msg import Msg
 from holon.records import Code, HolonError
 from holon_bus import access, layout
 from holon_bus.server.embedded import without_credentials
+from holon_bus.side_by_side import repeated
 
 log = logging.getLogger(__name__)
 
@@ -316,15 +317,16 @@ class Connection:
 
         A cluster puts it on a replica at random, for minutes also on one that has died.
         """
-        patience = [0.5] * 4 + [1] * 6 if self.in_cluster else []
-        while True:
+
+        async def create() -> str:
             name = uuid.uuid4().hex
-            config |= {"name": name, "ack_policy": "none", "mem_storage": True, "num_replicas": 1}
-            endpoint = f"CONSUMER.CREATE.{stream}.{name}"
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(patience.pop(0) if patience else None):
-                    await self.api(endpoint, stream_name=stream, config=config)
-                    return name
+            own = {"name": name, "ack_policy": "none", "mem_storage": True, "num_replicas": 1}
+            await self.api(
+                f"CONSUMER.CREATE.{stream}.{name}", stream_name=stream, config=config | own
+            )
+            return name
+
+        return await repeated(create, 0.5 if self.in_cluster else None)
 
     async def purge(self, stream: str, subject: str, below: int) -> None:
         await self.api(f"STREAM.PURGE.{stream}", filter=subject, seq=below)

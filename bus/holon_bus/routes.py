@@ -7,6 +7,7 @@ A link from one resource to another is made by the same handshake.
 
 import asyncio
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from holon.effects import AddRoute, DropRoute
@@ -17,6 +18,7 @@ from holon.records import Record
 from holon_bus import layout
 from holon_bus.buckets import Bucket
 from holon_bus.fault_points import reach
+from holon_bus.side_by_side import in_groups
 
 if TYPE_CHECKING:
     from holon_bus.bus import Bus
@@ -92,8 +94,9 @@ class Routes:
 
         await self._followers.change(layout.token(effect.resource), with_route)
         reach("route.added")
-        for routed in await self._indexed(effect.resource, route.after_seq):
-            await self._signal(route, effect.resource, routed)
+        # They leave in order, without waiting for each ack: a takeover waits for all of this.
+        earlier = await self._indexed(effect.resource, route.after_seq)
+        await in_groups(partial(self._signal, route, effect.resource), earlier)
 
     async def drop(self, effect: DropRoute) -> None:
         def without_route(old: Followers | None) -> Followers | None:
@@ -155,11 +158,13 @@ class Routes:
         return followers
 
     async def _indexed(self, resource: str, after: int) -> list[Routed]:
-        return [
-            Routed(event, seq, counts_as, await self._bus.deeds.author(event))
-            for seq, counts_as in (await self.positions(resource)).items()
-            if counts_as > after and (event := await self.event(seq))
-        ]
+        async def read(seq: int) -> Routed | None:
+            event = await self.event(seq)
+            return event and Routed(event, seq, positions[seq], await self._bus.deeds.author(event))
+
+        positions = await self.positions(resource)
+        wanted = [seq for seq, counts_as in positions.items() if counts_as > after]
+        return [routed for routed in await in_groups(read, wanted) if routed]
 
     async def _signal(self, route: Route, resource: str, routed: Routed) -> None:
         text = digest(routed.event, routed.seq)

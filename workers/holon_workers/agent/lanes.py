@@ -1,7 +1,7 @@
 """Reading an agent's input from its cursors, as far as its bells have rung."""
 
-import asyncio
 import logging
+from functools import partial
 
 from holon.inputs import Input
 from holon.messages import Lane
@@ -11,13 +11,13 @@ from holon_bus import layout
 from holon_bus.bus import Bus
 from holon_bus.codec import NewerFormat, Undecodable
 from holon_bus.connection import Stored, Unreachable
+from holon_bus.side_by_side import AT_ONCE, in_groups
 from holon_workers.agent.bells import Bells
 
 log = logging.getLogger(__name__)
 
 BATCH_INPUTS = 500
 BATCH_BYTES = 4 * 2**20
-READS_AT_ONCE = 16
 
 
 async def read_lanes(bus: Bus, state: State, bells: Bells, rung: dict[Lane, int]) -> list[Arrival]:
@@ -29,10 +29,10 @@ async def read_lanes(bus: Bus, state: State, bells: Bells, rung: dict[Lane, int]
         ahead: dict[int, Stored | None] = {}
         while seq < last and len(arrivals) < BATCH_INPUTS and size < BATCH_BYTES:
             # Only a read tells what follows a message, but the bells tell where those will start.
-            if seq not in ahead and (later := [n for n in known if n > seq][:READS_AT_ONCE]):
+            if seq not in ahead and (later := [n for n in known if n > seq][: AT_ONCE - 1]):
                 starts = [n for n in (seq, *later) if n not in ahead]
-                reads = (_next(bus, subject, n, last) for n in starts)
-                ahead |= zip(starts, await asyncio.gather(*reads), strict=True)
+                found = await in_groups(partial(_next, bus, subject, rung=last), starts)
+                ahead |= zip(starts, found, strict=True)
             stored = ahead.pop(seq) if seq in ahead else await _next(bus, subject, seq, last)
             if stored is None:
                 arrivals.append(Arrival(lane, last, "It was removed from the inbox unread."))

@@ -1,6 +1,5 @@
 """What the steps of one pass share: reading a stream in pages, and finding where to cut it."""
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -11,9 +10,8 @@ from holon.settings import StorageSettings
 from holon_bus.buckets import Bucket
 from holon_bus.bus import Bus
 from holon_bus.connection import Stored
+from holon_bus.side_by_side import in_groups
 
-AT_ONCE = 16
-"""Writes side by side, since a replicated one is slow by itself."""
 LOW_WATER = 0.9
 """What is over a limit is cut to this part of it, so that it is not cut at every pass."""
 
@@ -72,14 +70,13 @@ class Sweep:
         return low
 
     async def each(self, things: Iterable[T], do: Callable[[T], Awaitable[object]]) -> None:
-        """In batches, each of which waits for a backup."""
-        things = list(things)
-        for start in range(0, len(things), AT_ONCE):
+        """Side by side, since a replicated write is slow by itself. Each waits for a backup."""
+
+        async def unless_held(thing: T) -> None:
             await self.bus.unheld_world()
-            batch = things[start : start + AT_ONCE]
-            for result in await asyncio.gather(*map(do, batch), return_exceptions=True):
-                if isinstance(result, BaseException):
-                    raise result
+            await do(thing)
+
+        await in_groups(unless_held, list(things))
 
     async def purge(self, stream: str, upto: int, subject: str = "") -> None:
         if upto > 0:  # The server takes a cut at 1 for "everything".

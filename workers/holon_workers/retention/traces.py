@@ -9,7 +9,8 @@ from holon.storage import MB
 from holon_bus import kept, layout
 from holon_bus.codec import Undecodable
 from holon_bus.connection import Stored
-from holon_workers.retention.sweep import AT_ONCE, LOW_WATER, Sweep, Weight
+from holon_bus.side_by_side import AT_ONCE
+from holon_workers.retention.sweep import LOW_WATER, Sweep, Weight
 
 log = logging.getLogger(__name__)
 
