@@ -129,7 +129,7 @@ class Fleet:
             self.bus_url = servers["bus"].url
         for name, server in servers.items():
             self._add("bus", name, server.command)
-        self._add_roles(3, "agent")
+        self._add_roles(options.workers, "agent")
         self._add_roles(2, "router")
         self._add_roles(2, "gateway")
         for host in self.hosts:

@@ -66,13 +66,11 @@ def _spread(seconds):
 
 
 def _growth(samples):
-    """Median RSS in the run's second, third and last fifth. The first is for warming up."""
-    fifth = max(len(samples) // 5, 1)
-    parts = {"early_mb": samples[fifth:], "middle_mb": samples[2 * fifth :]}
-    parts["late_mb"] = samples[-fifth:]
-    sizes = {when: [mb for _, mb in part[:fifth] or samples] for when, part in parts.items()}
-    lives = len({born for born, _ in samples})
-    return {when: round(median(mbs)) for when, mbs in sizes.items()} | {"processes_seen": lives}
+    """Median RSS in each fifth of the run."""
+    size = max(len(samples) // 5, 1)
+    fifths = [[mb for _, mb in samples[n * size :][:size] or samples] for n in range(5)]
+    sizes = {f"{n}/5_mb": round(median(mbs)) for n, mbs in enumerate(fifths, 1)}
+    return sizes | {"processes_seen": len({born for born, _ in samples})}
 
 
 def show(found):

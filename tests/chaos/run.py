@@ -41,6 +41,7 @@ def parse(arguments=None):
     add("--agents", type=from_(1), default=50, metavar="N", help="default: 50")
     add("--inputs", type=from_(1), default=2000, metavar="N", help="at least; default: 2000")
     add("--faults", type=from_(0), default=100, metavar="N", help="default: 100")
+    add("--workers", type=from_(1), default=3, metavar="N", help="agent workers; default: 3")
     add("--cluster", action="store_true", help="three NATS servers and two hosts")
     add("--spare", action="store_true", help="one more process of each role, never struck")
     add("--without-fence", action="store_true", help="take the fence out: the run must fail")
@@ -48,6 +49,10 @@ def parse(arguments=None):
     add("--keep", type=Path, metavar="DIR", help="keep homes and logs in this new folder")
     add("--json", action="store_true", help="print the findings as JSON")
     options = parser.parse_args(arguments)
+    if options.workers < 2 and options.faults:
+        parser.error(
+            "--workers: a frozen one needs a successor, so one will do only with --faults 0"
+        )
     if options.keep:
         try:
             options.keep.mkdir(parents=True, exist_ok=True)

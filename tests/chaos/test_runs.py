@@ -71,7 +71,9 @@ async def test_ctrl_c_leaves_no_process_behind_not_even_a_frozen_one(tmp_path):
     await eventually(lambda: set(map(status, started)) == {psutil.STATUS_ZOMBIE})
 
 
-@pytest.mark.parametrize("flags", ["--agents 0", "--faults -1", "--inputs many", "--keep ."])
+@pytest.mark.parametrize(
+    "flags", ["--agents 0", "--faults -1", "--inputs many", "--keep .", "--workers 1"]
+)
 def test_wrong_flags_are_refused(flags, tmp_path, monkeypatch, capsys):
     (tmp_path / "mine").touch()
     monkeypatch.chdir(tmp_path)

@@ -28,7 +28,7 @@ from holon_bus.codec import R, Undecodable
 from holon_workers.agent.archive import Archive
 
 POLICY_BYTES = 3000
-CACHED_ROUND_BYTES = 32 * 2**20
+CACHED_ROUND_BYTES = 16 * 2**20
 _ROUND_OVERHEAD = 2000
 
 
