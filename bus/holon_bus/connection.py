@@ -235,7 +235,11 @@ class Connection:
         return await self._get(stream, next_by_subj=subject, seq=after + 1)
 
     async def state(self, stream: str) -> dict[str, int]:
-        return dict((await self.api(f"STREAM.INFO.{stream}"))["state"])
+        info = await self.api(f"STREAM.INFO.{stream}")
+        # During an election a replica may answer, with what it has seen so far.
+        if info["config"]["num_replicas"] > 1 and not info.get("cluster", {}).get("leader"):
+            raise Unreachable
+        return dict(info["state"])
 
     async def end(self, stream: str) -> int:
         """The stream's last sequence."""

@@ -108,7 +108,8 @@ class Faults:
 
     async def _leader(self, stream):
         with contextlib.suppress(HolonError):
-            return (await self._bus.connection.api(f"STREAM.INFO.{stream}"))["cluster"]["leader"]
+            info = await self._bus.connection.api(f"STREAM.INFO.{stream}")
+            return info.get("cluster", {}).get("leader")
 
     async def _strike_holder(self, kind):
         """Strikes a worker in a model call, and keeps other faults off until that work goes on."""

@@ -35,6 +35,15 @@ async def test_a_blob_whose_entry_was_acked_too_late_is_whole(bus, monkeypatch):
     assert (await store.get(name)).data == data
 
 
+async def test_a_streams_end_is_not_taken_from_a_replica_with_no_leader(bus, monkeypatch):
+    async def during_an_election(_):
+        return {"config": {"num_replicas": 3}, "cluster": {"name": "c"}, "state": {"last_seq": 1}}
+
+    monkeypatch.setattr(bus.connection, "api", during_an_election)
+    with pytest.raises(Unreachable):
+        await bus.events_end()
+
+
 async def test_the_connection_comes_back_after_the_server_has_ended_it(bus, caplog):
     nats = bus.connection.nats
     await nats._process_err("'maximum account active connections exceeded'")
