@@ -304,8 +304,9 @@ class Connection:
                 if len(found) < _PAGE:
                     return
             said = {} if message.reply else message.headers or {}
-            left = int(said.get("Nats-Pending-Messages", _PAGE))
-            ended.set_result(said.get("Status") in ("404", "408") and left + len(found) == _PAGE)
+            # 2.10 ends with 408 and says how many it did not send. Later servers end with 404.
+            sent = _PAGE - int(said.get("Nats-Pending-Messages", _PAGE - len(found)))
+            ended.set_result(said.get("Status") in ("404", "408") and sent == len(found))
 
         async with self.listen(inbox, arrived):
             pull = json.dumps({"batch": _PAGE, "max_bytes": 16 * 2**20, "no_wait": True}).encode()

@@ -8,7 +8,7 @@ from holon.messages import Lane
 
 DAY = 86_400
 NANOSECONDS = 10**9
-ACK_WAIT = 4
+ACK_WAIT = 3
 """Seconds after which a message comes back if its holder has gone quiet."""
 LANE_CAPACITY = 10_000
 

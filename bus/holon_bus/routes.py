@@ -159,8 +159,9 @@ class Routes:
 
     async def _indexed(self, resource: str, after: int) -> list[Routed]:
         async def read(seq: int) -> Routed | None:
-            event = await self.event(seq)
-            return event and Routed(event, seq, positions[seq], await self._bus.deeds.author(event))
+            if (event := await self.event(seq)) is None:
+                return None
+            return Routed(event, seq, positions[seq], await self._bus.deeds.author(event))
 
         positions = await self.positions(resource)
         wanted = [seq for seq, counts_as in positions.items() if counts_as > after]

@@ -49,4 +49,4 @@ async def test_a_look_ends_though_the_bucket_changes_before_each_read(tmp_path, 
                 await pets.put(name, Pet(kind="dog"))
             monkeypatch.setattr(bus.connection, "next", after_a_change)
             found = await pets.all()
-            assert (len(found), found["restless"].kind) == (7, str(len(reads)))
+            assert (len(found), found["restless"].kind) == (7, "4")
