@@ -74,11 +74,15 @@ def _import() -> Any:
 def _spare_bookkeeping(record: Any) -> None:
     """litellm prices each call twice, and writes it up for callbacks, of which Holon has none.
 
-    That is half of a call's CPU, and no setting turns it off. Holon prices calls by itself.
+    That is half of a call's CPU, and no setting turns it off. Holon prices streamed calls itself.
     """
 
     async def no_callbacks(*_: object, **__: object) -> None:
         pass
 
-    record.response_cost_calculator = lambda *_, **__: None
+    def unless_streamed(call: Any, *args: object, **options: object) -> object:
+        return None if call.stream else price(call, *args, **options)
+
+    price: Any = getattr(record, "response_cost_calculator", None)
+    record.response_cost_calculator = unless_streamed
     record.dispatch_success_handlers = no_callbacks
