@@ -37,6 +37,8 @@ async def test_text_streams_as_text_and_escape_aborts(shared, workbench, agent, 
 
 
 async def test_it_remembers_and_shows_what_happened_since(shared, workbench, client, agent):
+    # Unread briefs are counted for the top of the list, and earlier tests have left many agents.
+    await client.agents.create(agent := f"a-{agent}")
     await client.agents.create(other := f"{agent}-2")
     async with workbench("bus", agent, (160, 50)) as user:
         await user.enters("First")
