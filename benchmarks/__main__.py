@@ -35,7 +35,8 @@ SLOW_DISK = (
 def run(results: Results, name: str, module: str, *flags: str, slowly: bool = False) -> None:
     command = [*(SLOW_DISK if slowly else ()), sys.executable, "-m", f"benchmarks.{module}", *flags]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, text=True)
-    if done.returncode:
+    # strace can fail when a server is killed inside a delayed call, which is after the figures.
+    if done.returncode and not (slowly and done.stdout):
         sys.exit(f"{name} failed for the reason above.")
     for line in done.stdout.splitlines():
         print(name, line, file=sys.stderr, flush=True)
