@@ -2,9 +2,12 @@ import hashlib
 
 import pytest
 
-from holon_bus.client import Client
-from support.scripted_model import ScriptedModel, say
-from support.system import System
+# So that an assertion that fails in a shared story shows its values.
+pytest.register_assert_rewrite("support", "chaos")
+
+from holon_bus.client import Client  # noqa: E402
+from support.scripted_model import ScriptedModel, say  # noqa: E402
+from support.system import System  # noqa: E402
 
 
 @pytest.fixture
