@@ -45,6 +45,7 @@ class Bucket(Generic[R]):
         self._written: LRUCache[str, Entry[R]] = LRUCache(REMEMBERED_WRITES)
         """Saves the read before a write. If it is out of date, the server says so."""
         self._last_read: tuple[bytes, Entry[R]] = b"", Entry(None)
+        """The settings are read at every step, and are seldom worth decoding again."""
 
     async def get(self, key: str) -> R | None:
         return (await self.entry(key)).record

@@ -111,6 +111,7 @@ class Bus:
         return world
 
     async def after_backups(self) -> World:
+        """Waits for longer: while a backup may still be reading the hosts' files."""
         while (world := await self.world()).copied_until and world.copied_until > now():
             await asyncio.sleep(0.5)
         return world

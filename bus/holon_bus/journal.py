@@ -156,7 +156,8 @@ class Journal:
                             yield entry
                     # Announcements are not stored, so one can be lost.
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(news.wait(), RECHECK_SECONDS)
+                        async with asyncio.timeout(RECHECK_SECONDS):
+                            await news.wait()
         finally:
             self._connection.on_reconnect.discard(news.set)
 

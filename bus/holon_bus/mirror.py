@@ -12,7 +12,7 @@ DECODED = 1000
 
 
 class Mirror(Mapping[str, R]):
-    """All but the records last used are held packed, which takes a tenth of the memory."""
+    """All but the records last used are held packed, which takes far less memory."""
 
     def __init__(self, kind: type[R], decoded: float = DECODED) -> None:
         self._kind = kind

@@ -44,10 +44,7 @@ class Room:
         self._store, self._read_at = store, -math.inf
 
     async def free(self) -> int | None:
-        if not self._store:
-            account = await self._connection.api("INFO")
-            allowed = account["limits"]["max_storage"]
-            self._account = (allowed, max(allowed - account["storage"], 0)) if allowed > 0 else None
+        await self._read_account()
         return space[1] if (space := self._space()) else None
 
     def shortage(self, size: int = 0) -> str | None:
@@ -69,9 +66,15 @@ class Room:
             self._known = (await self._settings()).storage
             with contextlib.suppress(HolonError, TimeoutError):
                 async with asyncio.timeout(1):  # A cluster may store while it cannot tell this.
-                    await self.free()
+                    await self._read_account()
         if text := self.shortage(size):
             raise DiskFull(f"{text} Nothing was stored.")
+
+    async def _read_account(self) -> None:
+        if not self._store:
+            account = await self._connection.api("INFO")
+            allowed = account["limits"]["max_storage"]
+            self._account = (allowed, max(allowed - account["storage"], 0)) if allowed > 0 else None
 
     def _space(self) -> tuple[int, int] | None:
         """The bytes in all, and those that are free."""

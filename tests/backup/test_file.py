@@ -254,7 +254,7 @@ async def test_the_hold_is_renewed_and_never_long(bus, monkeypatch):
         ends.add((await bus.world()).held_until)
         return len(ends) > 2
 
-    async with taking._holding(bus, "held_until"):
+    async with taking._commits_held(bus):
         await eventually(was_renewed)
     assert max(ends) <= now() + taking.HOLD
 

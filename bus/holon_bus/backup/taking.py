@@ -75,7 +75,8 @@ class Backup:
             contextlib.closing(Writer(spill)) as writer,
         ):
             try:
-                async with _holding(self._bus, "copied_until"):
+                # This one is left to lapse, since another backup may be under way.
+                async with _renewed(self._bus, "copied_until"):
                     async for _ in self._write(writer):
                         for chunk in writer.drain():
                             yield chunk
@@ -114,7 +115,7 @@ class Backup:
 
     async def _cut(self, writer: Writer) -> Manifest:
         began, connection = time.monotonic(), self._bus.connection
-        async with _holding(self._bus, "held_until"):
+        async with _commits_held(self._bus):
             for _ in range(TRIES):
                 end, routed = await self._bus.journal.end(), await self._routed()
                 for stream in self._streams:
@@ -201,8 +202,18 @@ class Backup:
 
 
 @contextlib.asynccontextmanager
-async def _holding(bus: Bus, until: str) -> AsyncIterator[None]:
-    """The hold lapses by itself, so a backup that is killed frees the system."""
+async def _commits_held(bus: Bus) -> AsyncIterator[None]:
+    try:
+        async with _renewed(bus, "held_until"):
+            yield
+    finally:
+        with contextlib.suppress(HolonError):
+            await bus.change_world(held_until=None)
+
+
+@contextlib.asynccontextmanager
+async def _renewed(bus: Bus, until: str) -> AsyncIterator[None]:
+    """Keeps this time of the World just ahead, so a backup that is killed frees the system."""
 
     async def renew() -> None:
         while True:
@@ -216,6 +227,3 @@ async def _holding(bus: Bus, until: str) -> AsyncIterator[None]:
         yield
     finally:
         renewing.cancel()
-        if until == "held_until":  # Files can wait for the lapse, which is right for two backups.
-            with contextlib.suppress(HolonError):
-                await bus.change_world(held_until=None)

@@ -1,6 +1,5 @@
 """Cutting journals. A cursor goes through the stream once, so a sleeping agent costs nothing."""
 
-import asyncio
 import logging
 
 from holon import events as ev
@@ -9,7 +8,7 @@ from holon.storage import MB
 from holon_bus import kept, layout
 from holon_bus.codec import Undecodable
 from holon_bus.connection import Stored
-from holon_bus.side_by_side import AT_ONCE
+from holon_bus.side_by_side import in_groups
 from holon_workers.retention.sweep import LOW_WATER, Sweep, Weight
 
 log = logging.getLogger(__name__)
@@ -70,14 +69,13 @@ async def _needed(sweep: Sweep, state: State) -> set[int]:
         others.update(ref.address for ref in thread.unread)
         others.update(instruction.ref.address for instruction in thread.instructions)
         others.update(() if thread.summary is None else (thread.summary,))
-    addresses = sorted(rounds)
-    for start in range(0, len(addresses), AT_ONCE):
-        group = addresses[start : start + AT_ONCE]
-        reads = (sweep.bus.journal.addressed(state.agent_id, address) for address in group)
-        for commit in filter(None, await asyncio.gather(*reads)):
-            replies = (event for event in commit.events if isinstance(event, ev.Replied))
-            others.update(shown.address for reply in replies for shown in reply.shown)
-    return rounds | others
+
+    async def shown_in(address: int) -> set[int]:
+        commit = await sweep.bus.journal.addressed(state.agent_id, address)
+        replies = (e for e in (commit.events if commit else ()) if isinstance(e, ev.Replied))
+        return {shown.address for reply in replies for shown in reply.shown}
+
+    return rounds.union(others, *await in_groups(shown_in, sorted(rounds)))
 
 
 async def _copy(sweep: Sweep, state: State, needed: set[int], upto: int) -> None:
