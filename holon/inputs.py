@@ -206,6 +206,8 @@ class ChangeWork(Command):
     kind: Literal["change_work"] = "change_work"
     work_item_id: str
     fields: WorkFields
+    workspace: str | None = None
+    """The directory to move it to."""
 
 
 class PickWork(Command):

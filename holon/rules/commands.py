@@ -1,5 +1,7 @@
 """Operators' commands."""
 
+import json
+
 from holon import inputs
 from holon.agents import Agent
 from holon.events import AgentChanged
@@ -137,11 +139,24 @@ def _open_work(step: Step, given: inputs.Input, command: inputs.OpenWork) -> str
 
 def _change_work(step: Step, given: inputs.Input, command: inputs.ChangeWork) -> str:
     item = work_items.open_item(step.state, command.work_item_id)
-    changed = work_items.change(step, item, **work_items.given(command.fields))
-    if changed != item:
-        fields = command.fields.model_dump_json(exclude_none=True)
-        _say(step, given, item.id, f"I changed this WorkItem: {fields}")
+    changes = work_items.given(command.fields)
+    told = command.fields.model_dump(mode="json", exclude_none=True)
+    if command.workspace and command.workspace != item.workspace:
+        _prepare_move(step, item.id, command.workspace)
+        changes["workspace"] = told["workspace"] = command.workspace
+    if work_items.change(step, item, **changes) != item:
+        text = f"I changed this WorkItem: {json.dumps(told, ensure_ascii=False)}"
+        _say(step, given, item.id, text)
     return item.id
+
+
+def _prepare_move(step: Step, work_item_id: str, path: str) -> None:
+    """Its turn ends, since calls that were meant for the old directory must not run in the new."""
+    workspaces.check_entry(step, path, work_item_id)
+    if any((t.kind, t.work_item_id) == ("clone", work_item_id) for t in step.state.tasks.values()):
+        raise HolonError("conflict", f"{work_item_id} awaits its clone.", "Move it after that.")
+    if step.state.in_turn(work_item_id):
+        turns.interrupt(step, f"The operator moved this WorkItem to {path}.")
 
 
 def _close_work(step: Step, command: inputs.CloseWork) -> str:

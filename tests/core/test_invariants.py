@@ -90,6 +90,7 @@ def any_input(rng, item, task, ask, timer):
             inputs.CancelTimer(timer_id=timer),
             inputs.FeedTask(task_id=task, text="y"),
             inputs.ChangeWork(work_item_id=item, fields=inputs.WorkFields(blocked_by="x")),
+            inputs.ChangeWork(work_item_id=item, fields=inputs.WorkFields(), workspace="/moved"),
             inputs.CloseWork(work_item_id=item, state="completed"),
             inputs.UseWorkspace(path=rng.choice([None, "/w"])),
             inputs.Decide(ask_id=ask, approve=rng.random() < 0.7),

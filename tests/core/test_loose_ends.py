@@ -196,3 +196,27 @@ def test_an_item_that_the_turn_leaves_for_a_new_one_is_no_longer_shown_as_runnin
     )
     commit = desk.job_done(desk.jobs[0].id)
     assert changed_records(desk.state, commit)[item].activity == "waiting"
+
+
+def move(item, path):
+    return inputs.ChangeWork(work_item_id=item, fields=inputs.WorkFields(), workspace=path)
+
+
+def test_a_moved_item_runs_no_call_there_that_was_meant_for_its_old_directory():
+    desk = Desk()
+    desk.send(inputs.UseWorkspace(path="/old"))
+    item = desk.open_item("Tidy", call("ExecCommand", cmd="make"), call("ExecCommand", cmd="rm x"))
+    desk.send(move(item, "/new"))
+    assert '"workspace": "/new"' in desk.unread(item)[0]
+    desk.reply(call("ExecCommand", cmd="ls"))
+    assert commands(desk) == [("make", "/old"), ("ls", "/new")]
+    assert "/new" in desk.jobs[-1].confinement.roots
+    assert desk.state.agent.active_workspace == "/old"
+
+
+def test_an_item_is_not_moved_while_its_clone_would_move_it_back():
+    desk = Desk()
+    desk.send(inputs.OpenWork(fields=inputs.WorkFields(objective="Review"), clone="acme/api"))
+    (item,) = desk.state.items
+    (refusal,) = desk.send(move(item, "/new")).events
+    assert "awaits its clone" in refusal.error
