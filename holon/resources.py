@@ -2,6 +2,7 @@
 
 import re
 
+from holon.github import is_repository
 from holon.records import HolonError
 
 MAX_LENGTH = 512
@@ -10,6 +11,7 @@ _GITHUB_URL = re.compile(
     r"(?:/(?:pull|issues)/(\d+|\*)(?:[/?#].*)?|/commit/([0-9a-f]+)(?:[/?#].*)?|/?)",
     re.IGNORECASE | re.ASCII,
 )
+_ON_GITHUB = re.compile(r"github:([^#@]+)(?:#[1-9][0-9]{0,11}|@[0-9a-f]{7,64})?")
 
 
 def canonical(resource: str) -> str:
@@ -34,3 +36,9 @@ def repository_of(resource: str) -> str | None:
     """The `owner/name` of a canonical GitHub resource."""
     found = re.fullmatch(r"github:([\w.-]+/[\w.-]+)(?:[#@].*)?", resource, re.ASCII)
     return found[1] if found else None
+
+
+def is_on_github(resource: str) -> bool:
+    """Whether a canonical resource names one repository, PR, issue or commit."""
+    found = _ON_GITHUB.fullmatch(resource)
+    return found is not None and is_repository(found[1])

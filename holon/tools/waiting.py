@@ -1,6 +1,5 @@
 """WaitFor: ending a turn with a named reason to be woken."""
 
-import re
 from datetime import timedelta
 
 from pydantic import Field
@@ -10,7 +9,7 @@ from holon.inputs import Line, Milliseconds, WorkFields
 from holon.jobs import Outcome
 from holon.lookups import RecallTasks
 from holon.records import HolonError
-from holon.resources import canonical
+from holon.resources import canonical, is_on_github
 from holon.rules import following
 from holon.rules.delivery import wake_for_unread
 from holon.rules.operator_inbox import QUESTION, ask, post_brief
@@ -20,7 +19,6 @@ from holon.tools.work import WorkTool, open_from_turn, target
 from holon.work import GENERAL, Wait, Wake
 
 SILENCE = timedelta(days=1)
-_ON_GITHUB = re.compile(r"github:[\w.-]+/[\w.-]+(#\d+|@[0-9a-f]+)?", re.ASCII)
 _NO_SOURCE = (
     " Warning: no source is set up that could deliver this resource, so only "
     "`holon event publish` or POST /api/events can wake you."
@@ -51,7 +49,7 @@ class WaitFor(WorkTool):
         resource, note = self.resource or None, ""
         if self.wake == "external" and resource:
             resource = canonical(resource)
-            if resource.startswith("github:") and not _ON_GITHUB.fullmatch(resource):
+            if resource.startswith("github:") and not is_on_github(resource):
                 hint = "Write github:owner/repo, github:owner/repo#12 or github:owner/repo@SHA."
                 raise HolonError("invalid", f"No event has the resource {resource}.", hint)
             if thread == GENERAL:

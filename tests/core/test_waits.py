@@ -36,7 +36,8 @@ def test_a_route_reaches_back_to_when_the_request_was_accepted(desk):
 
 
 @pytest.mark.parametrize(
-    "resource", ["github:acme/api/pull/12", "github:api#12", "github:acme/api#*"]
+    "resource",
+    ["github:acme/api/pull/12", "github:api#12", "github:acme/api#*", "github:acme/api#012"],
 )
 def test_a_github_resource_that_no_event_has_is_refused(desk, resource):
     desk.open_item("a", follow(resource))
