@@ -1,7 +1,7 @@
 """What an agent's inbox holds. Commands are taken from operators alone."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -9,7 +9,7 @@ from holon.agents import DEFAULT_HOST, Agent
 from holon.budgets import Over
 from holon.jobs import Outcome, RunCommand
 from holon.mcp import McpServer
-from holon.messages import Attachment, Origin, Priority, RunOptions
+from holon.messages import Attachment, Message, Origin, Priority, RunOptions
 from holon.policy import Bound, Policy
 from holon.records import Record
 from holon.settings import Effort, ModelName
@@ -329,3 +329,9 @@ class Input(Record):
     events_seq: int = 0
     """The event stream's end when this was accepted: work that it starts hears later events."""
     body: Annotated[Body, Field(discriminator="kind")]
+
+    def message(self, text: str, **more: Any) -> Message:
+        """What a model is told for it, with the authority of its way in."""
+        return Message(
+            id=self.id, created_at=self.created_at, origin=self.origin, text=text, **more
+        )

@@ -6,7 +6,7 @@ from holon import inputs
 from holon.events import CommandAccepted, InputRefused
 from holon.images import SaveBlob
 from holon.jobs import Ending, Output
-from holon.messages import Lane, Message
+from holon.messages import Lane
 from holon.records import HolonError
 from holon.rules import (
     bounds,
@@ -126,11 +126,8 @@ def _say(step: Step, given: inputs.Input, say: inputs.Say) -> None:
     if thread not in state.threads:
         tell(step, GENERAL, f"The next message was meant for {thread}, which is no longer open.")
         thread = GENERAL
-    message = Message(
-        id=given.id,
-        created_at=given.created_at,
-        origin=given.origin,
-        text=say.text,
+    message = given.message(
+        say.text,
         priority="next" if say.priority == "interject" and not by_operator else say.priority,
         attachments=say.attachments,
     )

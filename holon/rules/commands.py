@@ -6,7 +6,6 @@ from holon import inputs
 from holon.agents import Agent
 from holon.events import AgentChanged
 from holon.jobs import SendInput
-from holon.messages import Message
 from holon.records import HolonError
 from holon.rules import (
     approvals,
@@ -123,7 +122,7 @@ def _decide(step: Step, given: inputs.Input, decision: inputs.Decide) -> None:
     elif decision.approve:
         approvals.approve(step, ask, by, always=decision.always)
     else:
-        reason = _message(given, decision.reason) if decision.reason.strip() else None
+        reason = given.message(decision.reason) if decision.reason.strip() else None
         approvals.deny(step, ask, by, reason)
 
 
@@ -169,11 +168,7 @@ def _close_work(step: Step, command: inputs.CloseWork) -> str:
 
 
 def _say(step: Step, given: inputs.Input, thread: str, text: str) -> None:
-    deliver(step, thread, _message(given, text), events_seq=given.events_seq)
-
-
-def _message(given: inputs.Input, text: str) -> Message:
-    return Message(id=given.id, created_at=given.created_at, origin=given.origin, text=text)
+    deliver(step, thread, given.message(text), events_seq=given.events_seq)
 
 
 def _thread(step: Step, work_item_id: str | None) -> str:

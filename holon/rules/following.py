@@ -3,7 +3,6 @@
 from holon import inputs
 from holon.effects import AddRoute, DropRoute
 from holon.events import Followed
-from holon.messages import Message
 from holon.records import HolonError
 from holon.resources import repository_of
 from holon.rules import clones, work_items
@@ -35,7 +34,7 @@ def signal(step: Step, given: inputs.Input, signal: inputs.Signal) -> None:
     if thread is None or all(follow.id != signal.follow_id for follow in thread.follows):
         step.effects.append(DropRoute(follow_id=signal.follow_id, resource=signal.resource))
     else:
-        _deliver(step, given, thread.id, signal.text)
+        deliver(step, thread.id, given.message(signal.text), events_seq=given.events_seq)
 
 
 def assign(step: Step, given: inputs.Input, order: inputs.Assign) -> None:
@@ -48,9 +47,4 @@ def assign(step: Step, given: inputs.Input, order: inputs.Assign) -> None:
     follow(step, item.id, order.resource)
     if order.workspace is None and (repository := repository_of(order.resource)):
         clones.begin(step, item.id, repository)
-    _deliver(step, given, item.id, order.text)
-
-
-def _deliver(step: Step, given: inputs.Input, thread: str, text: str) -> None:
-    message = Message(id=given.id, created_at=given.created_at, origin=given.origin, text=text)
-    deliver(step, thread, message, events_seq=given.events_seq)
+    deliver(step, item.id, given.message(order.text), events_seq=given.events_seq)

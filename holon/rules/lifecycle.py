@@ -6,7 +6,6 @@ from holon.effects import Forget
 from holon.events import AgentChanged, AgentCreated
 from holon.guidance import RetireHome
 from holon.jobs import Outcome
-from holon.messages import Message
 from holon.records import HolonError
 from holon.rules import bounds, parking, peers, tasks, timers, turns, work_items, workspaces
 from holon.rules.delivery import deliver, tell
@@ -45,11 +44,8 @@ def spawn(step: Step, given: inputs.Input, order: inputs.Spawn) -> None:
     else:
         tell(step, GENERAL, f"The agent {maker} made you, and sends your first task.")
         peers.post(step, maker, _outcome(order, Outcome(data={"agent_id": agent.id})))
-    message = Message(
-        id=given.id,
-        created_at=given.created_at,
-        origin=given.origin,
-        text="Start on this WorkItem." if agent.parent else order.message.text,
+    message = given.message(
+        "Start on this WorkItem." if agent.parent else order.message.text,
         hops=order.message.hops,
         reply_to=order.message.reply_to,
         outside=order.message.outside,

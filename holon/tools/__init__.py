@@ -92,7 +92,7 @@ def check_rules(policy: Policy) -> Policy:
 
 def brings_outside(call: Call) -> bool:
     tool = TOOLS.get(call.name)
-    return tool is None or tool.brings_outside or tool.family in ("web", "memory")
+    return tool is None or tool.brings_outside
 
 
 def only_reads(call: Call) -> bool:

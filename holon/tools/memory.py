@@ -15,6 +15,7 @@ _ROOM = RESULT_CHARS - 1500
 class MemoryTool(Tool):
     family = "memory"
     only_reads = True
+    brings_outside = True
 
 
 def _label(memo: Memo) -> str:

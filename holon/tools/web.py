@@ -10,6 +10,7 @@ from holon.web import FetchPage, SearchWeb
 class WebTool(Tool):
     family = "web"
     only_reads = True
+    brings_outside = True
 
 
 class WebFetch(WebTool):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from functools import partial
 
 from cachetools import LRUCache
 
@@ -10,10 +11,10 @@ from holon.records import HolonError
 from holon_bus.bus import Bus
 from holon_bus.connection import Unreachable
 from holon_bus.journal import Loaded
+from holon_bus.side_by_side import in_groups
 
 CACHED_COMMITS = 5000
 CACHED_BLOB_BYTES = 32 * 2**20
-_READS_AT_ONCE = 32
 
 
 class Archive:
@@ -30,14 +31,14 @@ class Archive:
         cached = {address: self._commits.get((agent_id, address)) for address in addresses}
         found = {address: commit for address, commit in cached.items() if commit}
         missing = [address for address in cached if address not in found]
-        for start in range(0, len(missing), _READS_AT_ONCE):
-            group = missing[start : start + _READS_AT_ONCE]
-            reads = (self._bus.journal.addressed(agent_id, address) for address in group)
-            for address, commit in zip(group, await asyncio.gather(*reads), strict=True):
-                if commit is None:
-                    raise HolonError("not_found", f"The journal lacks the commit after {address}.")
-                found[address] = self._commits[agent_id, address] = commit
-        return found
+        read = await in_groups(partial(self._read, agent_id), missing)
+        return found | dict(zip(missing, read, strict=True))
+
+    async def _read(self, agent_id: str, address: int) -> Commit:
+        if (commit := await self._bus.journal.addressed(agent_id, address)) is None:
+            raise HolonError("not_found", f"The journal lacks the commit after {address}.")
+        self._commits[agent_id, address] = commit
+        return commit
 
     async def put(self, data: bytes) -> str:
         """Also when it is cached, since an unused blob is collected."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib import resources
 
 from cachetools import LRUCache
@@ -32,6 +32,7 @@ CACHED_ROUND_BYTES = 16 * 2**20
 _ROUND_OVERHEAD = 2000
 
 
+@cache
 def prompt_file(name: str) -> str:
     return resources.files("holon").joinpath(f"prompts/{name}.md").read_text("utf-8")
 
@@ -70,8 +71,6 @@ def _memory(shown: tuple[list[Entry], int]) -> int:
 class Context:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
-        self._system = prompt_file("system")
-        self._policy = prompt_file("policy")
         self.archive = Archive(bus)
         self._known_powers: LRUCache[tuple[int, ...], Powers] = LRUCache(256)
         self._rounds: LRUCache[object, tuple[list[Entry], int]] = LRUCache(
@@ -98,7 +97,7 @@ class Context:
         mcp = await self._mcp_tools(state, world, opening)
         powers = self._powers(world, agent)
         specs, policy = (*powers.tools, *mcp.tools), powers.policy
-        own = self._system.replace("{agent_id}", state.agent_id)
+        own = prompt_file("system").replace("{agent_id}", state.agent_id)
         window = Window.of(limits, refused, fixed=size(own + policy.text) + tools_size(specs))
 
         shown = tuple(
@@ -162,7 +161,7 @@ class Context:
         if (powers := self._known_powers.get(key := tuple(map(id, made_from)))) is None:
             rules = tuple(dict.fromkeys(rule for one in agent.policies for rule in one.rules))
             text = as_toml(strictest(agent.policies).but(rules=rules), brief=True)
-            policy = Section(name="policy", text=self._policy + clip(text, POLICY_BYTES))
+            policy = Section(name="policy", text=prompt_file("policy") + clip(text, POLICY_BYTES))
             powers = self._known_powers[key] = Powers(tools.specs(world, agent), policy, made_from)
         return powers
 

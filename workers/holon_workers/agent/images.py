@@ -1,7 +1,6 @@
 """Model calls that see or make an image for a tool call."""
 
 import asyncio
-from importlib import resources
 from urllib.parse import urlsplit
 
 from holon.evidence import evidence
@@ -16,10 +15,10 @@ from holon_bus import providers
 from holon_bus.bus import Bus
 from holon_bus.home import Home
 from holon_bus.pictures import media_type
+from holon_workers.agent.context import prompt_file
 from holon_workers.agent.models import Models, pictures
 from holon_workers.host.web.download import MAX_BYTES, download
 
-VISION = (resources.files("holon") / "prompts" / "vision.md").read_text(encoding="utf-8")
 DOWNLOAD_SECONDS = 60
 BLIND = (
     "Your model cannot see images. The operator can name one that looks for you, with "
@@ -49,7 +48,7 @@ async def _describe(
     # The fallbacks and the effort were chosen for the agent's model, which cannot see.
     alone = settings.but(model=settings.model.but(fallbacks=(), reasoning_effort=None))
     reply = await models.complete(
-        Prompt(system=VISION, entries=(asked,)), alone, model=model, caller=caller
+        Prompt(system=prompt_file("vision"), entries=(asked,)), alone, model=model, caller=caller
     )
     if isinstance(reply, Failure):
         return Outcome(ok=False, text=reply.text.replace("model.default", "vision.default"))

@@ -19,7 +19,6 @@ from holon_workers.agent.models import Models
 class Thinking:
     def __init__(self, bus: Bus, models: Models) -> None:
         self._bus, self._models = bus, models
-        self._summing_up = prompt_file("summary")
         self.context = Context(bus)
 
     async def request(self, state: State, world: World, unstored: Commit | None = None) -> Request:
@@ -44,7 +43,7 @@ class Thinking:
             if plan != state.items[state.turn.thread].plan:
                 return PlanEdited(plan)
         draft = request.compaction
-        prompt = draft.prompt(self._summing_up) if draft else request.prompt
+        prompt = draft.prompt(prompt_file("summary")) if draft else request.prompt
         reply = await self._call(state, settings, prompt, live=draft is None)
         reach("model.answered")
         if isinstance(reply, Reply):
