@@ -126,7 +126,7 @@ def _thread_after(state: State, thread: Thread, event: ev.ThreadEvent) -> Thread
             woken_from = thread.woken_from if thread.ready else thread.wait
             return thread.but(ready=ready, wait=None, woken_from=woken_from)
         case ev.Waiting(wait=wait):
-            return thread.but(ready=None, wait=wait)
+            return thread.but(ready=None, wait=wait, ends_on_reply=False)
         case ev.Followed(follow=follow):
             return thread.but(follows=(*thread.follows, follow))
         case ev.Rested():

@@ -65,6 +65,8 @@ class Thread(Record):
     began: int | None = None
     """The event stream's end when this work began."""
     run: RunOptions = RunOptions()
+    ends_on_reply: bool = False
+    """It stands in for the general conversation, which was busy, and has not had to wait yet."""
     unread: tuple[Unread, ...] = ()
     missed: int = 0
     """Outside events that are in the journal but were too many to keep in `unread`."""

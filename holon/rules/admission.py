@@ -19,6 +19,7 @@ from holon.rules import (
     lifecycle,
     parking,
     restores,
+    runs,
     tasks,
     turns,
     workspaces,
@@ -138,6 +139,8 @@ def _say(step: Step, given: inputs.Input, say: inputs.Say) -> None:
     if message.priority == "interject":
         turns.interrupt(step, "The operator interjected.")
     run = say.run.but(id=given.id) if say.run and by_operator else None
+    if run and thread == GENERAL:
+        thread = runs.thread_for(step, run, say.text, given.events_seq)
     deliver(step, thread, message, events_seq=given.events_seq, run=run)
 
 

@@ -13,7 +13,7 @@ from holon import events as ev
 from holon.exchange import Failure, Reply
 from holon.jobs import Outcome
 from holon.lookups import AnyLookup
-from holon.rules import calls, deadlines, parking, spending
+from holon.rules import calls, deadlines, parking, spending, work_items
 from holon.rules.delivery import (
     end_empty_waits,
     hand_to_operator,
@@ -87,12 +87,22 @@ def on_reply(
         cause = "used up its output limit" if reply.cut_short else "keeps replying"
         fail(step, f"The model {reply.model} {cause} with no text and no tool call.")
     elif not reply.calls:
-        note = "\n\n[The reply was cut short at the model's output limit.]"
-        if thread == GENERAL or step.turn.answers_operator:
-            post_brief(step, thread, "result", reply.text + (note if reply.cut_short else ""))
-        if reply.cut_short:
-            tell(step, thread, "Your last reply was cut short at the output limit.")
-        _end(step, "replied")
+        _conclude(step, step.state.threads[thread], reply)
+
+
+def _conclude(step: Step, thread: Thread, reply: Reply) -> None:
+    """A reply with no call ends the turn."""
+    note = "\n\n[The reply was cut short at the model's output limit.]"
+    text = reply.text + (note if reply.cut_short else "")
+    if thread.ends_on_reply and not (thread.approved or any(u.wakes for u in thread.unread)):
+        work_items.close(step, step.state.items[thread.id], "completed", text)
+        _end(step, "closed")
+        return
+    if thread.id == GENERAL or step.turn.answers_operator:
+        post_brief(step, thread.id, "result", text)
+    if reply.cut_short:
+        tell(step, thread.id, "Your last reply was cut short at the output limit.")
+    _end(step, "replied")
 
 
 def on_failure(step: Step, failure: Failure) -> None:

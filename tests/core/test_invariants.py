@@ -14,7 +14,7 @@ from holon.envelopes import defuse, envelope
 from holon.exchange import Failure
 from holon.fold import fold
 from holon.jobs import Outcome, Output, RunCommand
-from holon.messages import OPERATOR, RUNTIME, Origin
+from holon.messages import OPERATOR, RUNTIME, Origin, RunOptions
 from holon.policy import Policy, Rule
 from holon.rules import turns
 from holon.rules.deadlines import deadlines
@@ -78,6 +78,7 @@ def any_input(rng, item, task, ask, timer):
             inputs.Say(text="hi", priority=rng.choice(["normal", "interject", "background"])),
             inputs.Say(text="hi", work_item_id=item),
             inputs.Say(text="hi", ask_id=ask),
+            inputs.Say(text="hi", run=RunOptions(model=rng.choice([None, "a/b"]), workspace="/w")),
             inputs.Control(action=rng.choice(["abort", "stop", "start", "start", "start"])),
             inputs.OpenWork(fields=inputs.WorkFields(objective="opened")),
             inputs.PickWork(work_item_id=item),
