@@ -61,10 +61,10 @@ def instructions(thread: Thread, visible: Collection[str], budget: int) -> str:
     return "\n".join(parts)
 
 
-def describe_item(item: WorkItem, budget: int = 20_000) -> Iterator[str]:
+def describe_item(item: WorkItem) -> Iterator[str]:
     yield f"Objective: {item.objective}"
     if item.plan:
-        yield f"Plan ({item.plan_status}):\n{clip(item.plan, budget, 'GetWorkItem shows more')}"
+        yield f"Plan ({item.plan_status}):\n{item.plan}"
     if item.todo_list:
         yield "Checklist:"
         yield from (f"- [{_MARKS[todo.state]}] {todo.text}" for todo in item.todo_list)
@@ -86,7 +86,9 @@ def _item(state: State, thread: Thread, budget: int) -> Iterator[str]:
             f"You are a child of the agent {parent.agent_id}, which delegated this part of its "
             "operator's work. It reads only your CompleteWorkItem report and your SendMessages."
         )
-    yield from describe_item(state.items[thread.id], budget // 2)
+    item = state.items[thread.id]
+    plan = clip(item.plan, budget // 2, "GetWorkItem shows more")
+    yield from describe_item(item if plan is item.plan else item.but(plan=plan))
     if thread.follows:
         yield f"It follows: {', '.join(follow.resource for follow in thread.follows)}"
     if others := len(state.items) - 1:

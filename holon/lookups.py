@@ -20,6 +20,7 @@ class RecallWork(Record):
     kind: Literal["recall_work"] = "recall_work"
     id: str | None = None
     state: str = "all"
+    offset: int = 0
 
 
 class RecallTasks(Record):

@@ -128,9 +128,10 @@ class GetWorkItem(WorkTool):
 
     only_reads = True
     work_item_id: str | None = None
+    offset: int = Field(0, ge=0, lt=2**62, description="Where to read on.")
 
     def run(self, step: Step) -> Answer:
-        return RecallWork(id=self.work_item_id or target(step, None).id)
+        return RecallWork(id=self.work_item_id or target(step, None).id, offset=self.offset)
 
 
 class ListWorkItems(WorkTool):

@@ -5,6 +5,7 @@ import re
 
 import psutil
 
+from holon.inputs import WorkFields
 from holon.jobs import RESULT_CHARS
 from support import watch
 from support.scripted_model import call, say
@@ -133,6 +134,26 @@ async def test_cancelling_an_item_stops_its_tasks_and_closed_items_can_be_read(
         [call("ListWorkItems", filter="cancelled"), call("GetWorkItem", work_item_id=item)],
     )
     assert "Sleep long" in listed and "No longer needed" in read
+
+
+async def test_a_long_plan_and_report_are_read_whole_by_following_the_hints(shared, client, agent):
+    plan, report = (" ".join(f"{word}{n}" for n in range(5000)) for word in ("étape", "fact"))
+    await client.agents.control(agent, "stop")
+    item = (await client.work.create(agent, WorkFields(objective="Long", plan=plan))).id
+    await client.work.close(item, "completed", report)
+
+    def model(request):
+        more = re.search(r"Read on from offset (\d+)", request.last)
+        if request.calls and not more:
+            return say("Finished.")
+        return call("GetWorkItem", work_item_id=item, offset=int(more[1]) if more else 0)
+
+    shared.model.script = model
+    await client.agents.control(agent, "start")
+    await client.agents.prompt(agent, "Go")
+    await watch.brief(client, agent, "Finished.")
+    read = "".join(result.split("\n", 2)[2] for _, _, result in shared.model.requests[-1].calls)
+    assert plan in read and report in read
 
 
 async def test_within_a_turn_each_request_extends_the_one_before(shared, client, agent):

@@ -8,7 +8,7 @@ import json
 
 from holon import events as ev
 from holon.briefing import describe_item, describe_wait
-from holon.jobs import RESULT_CHARS, Outcome
+from holon.jobs import Outcome
 from holon.lookups import RecallAgents, RecallEvent, RecallTasks, RecallWork
 from holon.outside import OutsideEvent
 from holon.records import HolonError
@@ -24,7 +24,7 @@ from holon_bus.bus import Bus
 from holon_bus.home import Home
 
 LISTED = 50
-EVENT_PAGE = 16_000
+PAGE_BYTES = 16_000
 
 
 async def work(bus: Bus, state: State, query: RecallWork) -> Outcome:
@@ -34,8 +34,10 @@ async def work(bus: Bus, state: State, query: RecallWork) -> Outcome:
         item = known.get(query.id) or await bus.work_items.get(_key(state, query.id))
         if item is None:
             return Outcome(ok=False, text=f"There is no WorkItem {query.id}. Try ListWorkItems.")
-        lines = [_summary(item), *describe_item(item, RESULT_CHARS - 4000)]
-        return Outcome(text="\n".join(lines))
+        text = "\n".join(describe_item(item))
+        span, page = _page(text, query.offset)
+        heading = _summary(item) + ("" if page == text else f"\nThese are {span}.")
+        return Outcome(text=f"{heading}\n{page}")
     if query.state != "open":
         known = {item.id: item for item in await bus.work_items.under(state.agent_id)} | known
     items = [item for item in known.values() if query.state in ("all", item.state)]
@@ -97,11 +99,8 @@ async def event(bus: Bus, state: State, query: RecallEvent) -> Outcome:
         if not values:
             return Outcome(ok=False, text=f"The payload has nothing at {query.path}.")
         text = json.dumps(values[0] if len(values) == 1 else values, ensure_ascii=False)
-    page = text[query.offset :].encode(errors="replace")[:EVENT_PAGE].decode(errors="ignore")
-    end = query.offset + len(page)
-    more = f" Read on from offset {end}, or give a path." if end < len(text) else ""
-    heading = f"Outside evidence, characters {query.offset} to {end} of {len(text)}.{more}"
-    return Outcome(text=f"{heading}\n{page}")
+    span, page = _page(text, query.offset, ", or give a path")
+    return Outcome(text=f"Outside evidence, {span}.\n{page}")
 
 
 def models(home: Home, settings: Settings) -> Outcome:
@@ -128,6 +127,14 @@ async def _latest(bus: Bus, state: State) -> tuple[ev.AnyEvent, ...]:
     """The events of the one commit whose records may not be written yet."""
     entry = await bus.journal.at(state.seq)
     return entry.commit.events if entry else ()
+
+
+def _page(text: str, offset: int, or_else: str = "") -> tuple[str, str]:
+    """Which part of the text fits one result, with how to read on, and that part."""
+    page = text[offset:].encode(errors="replace")[:PAGE_BYTES].decode(errors="ignore")
+    end = offset + len(page)
+    more = f". Read on from offset {end}{or_else}" if end < len(text) else ""
+    return f"characters {offset} to {end} of {len(text)}{more}", page
 
 
 def _key(state: State, id: str) -> str:
