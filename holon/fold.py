@@ -126,7 +126,8 @@ def _thread_after(state: State, thread: Thread, event: ev.ThreadEvent) -> Thread
             woken_from = thread.woken_from if thread.ready else thread.wait
             return thread.but(ready=ready, wait=None, woken_from=woken_from)
         case ev.Waiting(wait=wait):
-            return thread.but(ready=None, wait=wait, ends_on_reply=False)
+            silent = wait if wait.wake == "external" else thread.silent
+            return thread.but(ready=None, wait=wait, silent=silent, ends_on_reply=False)
         case ev.Followed(follow=follow):
             return thread.but(follows=(*thread.follows, follow))
         case ev.Rested():
@@ -158,7 +159,8 @@ def _admit(thread: Thread, event: ev.MessageAdmitted, address: int) -> Thread:
     if message.origin.kind == "event" and len(unread) > MAX_UNREAD:
         oldest = next(u for u in unread if u.origin == "event")
         unread, missed = tuple(u for u in unread if u is not oldest), missed + 1
-    thread = _count_hops(thread.but(unread=unread, missed=missed), message)
+    silent = thread.silent if message.origin.kind in ("runtime", "task", "timer") else None
+    thread = _count_hops(thread.but(unread=unread, missed=missed, silent=silent), message)
     if message.outside or message.origin.kind in ("event", "integration"):
         thread = thread.but(outside=True)
     if not message.from_operator:

@@ -61,6 +61,8 @@ class Thread(Record):
     ready: Ready | None = None
     wait: Wait | None = None
     woken_from: Wait | None = None
+    silent: Wait | None = None
+    """Its latest external wait, until word comes. A recheck is none."""
     follows: tuple[Follow, ...] = ()
     began: int | None = None
     """The event stream's end when this work began."""

@@ -59,16 +59,16 @@ def ring(step: Step, at: datetime, events_seq: int) -> None:
 
 
 def _look_at(step: Step, thread: str, wait: Wait, now: datetime, events_seq: int) -> None:
+    if wait.remind_at and wait.remind_at <= now:
+        step.emit(Waiting(thread=thread, wait=(wait := wait.but(remind_at=None))))
+        what = wait.resource or "an outside event"
+        ask(step, thread, SILENCE, f"Nothing has come from {what} for a day: {wait.reason}")
     if wait.recheck_at and wait.recheck_at <= now and wait.over_budget:
         wake(step, thread, "a new day began")
     elif wait.recheck_at and wait.recheck_at <= now:
         step.emit(Waiting(thread=thread, wait=wait.but(recheck_at=None)))
         text = f"It is time to look again. You were waiting for: {wait.reason}"
         tell(step, thread, text, wakes=True, events_seq=events_seq)
-    elif wait.remind_at and wait.remind_at <= now:
-        step.emit(Waiting(thread=thread, wait=wait.but(remind_at=None)))
-        what = wait.resource or "an outside event"
-        ask(step, thread, SILENCE, f"Nothing has come from {what} for a day: {wait.reason}")
 
 
 def _fire(step: Step, timer: Timer, events_seq: int) -> None:

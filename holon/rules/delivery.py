@@ -83,7 +83,8 @@ def wake(
         not_before=_end_of_burst(step, step.state.threads[thread]) if by_event else None,
     )
     step.emit(Woken(thread=thread, ready=ready))
-    close_asks(step, thread, STUCK, SILENCE, OUT_OF_TURNS)
+    mended = (STUCK, OUT_OF_TURNS) + (() if step.state.threads[thread].silent else (SILENCE,))
+    close_asks(step, thread, *mended)
 
 
 def _end_of_burst(step: Step, thread: Thread) -> datetime | None:

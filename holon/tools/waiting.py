@@ -12,13 +12,13 @@ from holon.records import HolonError
 from holon.resources import canonical, is_on_github
 from holon.rules import following
 from holon.rules.delivery import wake_for_unread
-from holon.rules.operator_inbox import QUESTION, ask, post_brief
+from holon.rules.operator_inbox import QUESTION, SILENCE, ask, close_asks, post_brief
 from holon.step import Step
 from holon.tools.tool import Answer, Done, Tool
 from holon.tools.work import WorkTool, open_from_turn, target
 from holon.work import GENERAL, Wait, Wake
 
-SILENCE = timedelta(days=1)
+LONG_SILENCE = timedelta(days=1)
 _NO_SOURCE = (
     " Warning: no source is set up that could deliver this resource, so only "
     "`holon event publish` or POST /api/events can wake you."
@@ -96,8 +96,13 @@ class WaitFor(WorkTool):
             resource=resource,
             since=step.now,
             recheck_at=None if recheck is None else step.now + timedelta(milliseconds=recheck),
-            remind_at=step.now + SILENCE if self.wake == "external" else None,
+            remind_at=step.now + LONG_SILENCE if self.wake == "external" else None,
         )
+        silent = step.state.threads[thread].silent
+        if silent and (silent.wake, silent.resource) == (self.wake, resource):
+            wait = wait.but(since=silent.since, remind_at=silent.remind_at)
+        else:
+            close_asks(step, thread, SILENCE)
         step.emit(Waiting(thread=thread, wait=wait))
         said = step.turn.said.strip()
         if self.wake == "operator_input":

@@ -123,6 +123,26 @@ def test_a_day_of_silence_is_mentioned_once_with_no_turn(desk):
     assert (len(desk.events(ev.AskChanged)), desk.state.turn) == (1, None)
 
 
+@pytest.mark.parametrize("ended_by", ["an event", "another wait"])
+def test_rechecks_do_not_hide_a_day_of_silence(desk, ended_by):
+    hourly = call(
+        "WaitFor", wake="external", reason="news", resource="deploy:a", recheck_after_ms=3_600_000
+    )
+    item, began = desk.open_item("a", hourly), desk.now
+    for hour in range(1, 50):
+        desk.sleep(hours=1)
+        desk.reply(hourly)
+        assert len(desk.events(ev.AskChanged)) == len(desk.state.asks) == (hour >= 24)
+    assert desk.view(item).wait.since == began
+    if ended_by == "an event":
+        desk.send(signal(desk.effects(AddRoute)[0]), EVENT)
+        desk.reply(hourly)
+    else:
+        desk.sleep(hours=1)
+        desk.reply(follow("deploy:b"))
+    assert (desk.view(item).wait.since, desk.state.asks) == (desk.now, {})
+
+
 def test_a_recheck_keeps_the_same_question_in_the_inbox(desk):
     ask = call("WaitFor", wake="operator_input", reason="Merge?", recheck_after_ms=2000)
     desk.open_item("a", ask)
