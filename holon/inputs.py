@@ -1,9 +1,10 @@
 """What an agent's inbox holds. Commands are taken from operators alone."""
 
+import re
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from holon.agents import DEFAULT_HOST, Agent
 from holon.budgets import Over
@@ -25,6 +26,13 @@ def _not_blank(text: str) -> str:
     if not text.strip():
         raise ValueError("must not be empty")
     return text
+
+
+def _no_number(given: object) -> object:
+    """pydantic would take 2030 for so many seconds after the start of 1970."""
+    if isinstance(given, int | float | str) and not re.match(r"\d{4}-", str(given)):
+        raise ValueError("expected a time such as 2030-01-31T09:00:00Z")
+    return given
 
 
 Line = Annotated[str, Field(max_length=20_000), AfterValidator(_not_blank)]
@@ -49,7 +57,7 @@ class Schedule(Record):
     """When a timer fires: after a delay, at a time, at intervals, or by a cron line."""
 
     duration_ms: Milliseconds | None = None
-    at: datetime | None = None
+    at: Annotated[datetime, BeforeValidator(_no_number)] | None = None
     interval_ms: Milliseconds | None = None
     cron: str | None = None
     timezone: str | None = None

@@ -151,6 +151,13 @@ def test_a_recheck_keeps_the_same_question_in_the_inbox(desk):
     assert desk.briefs == [("question", "Merge?")]
 
 
+@pytest.mark.parametrize("at", ["2030", 2030, "20300131", 1.9e9, "tomorrow"])
+def test_a_number_is_no_time(at):
+    with pytest.raises(ValueError, match="a time such as 2030-01-31T09:00:00Z"):
+        inputs.Schedule(at=at)
+    assert inputs.Schedule(at="2030-01-31T09:00:00Z").at == datetime(2030, 1, 31, 9, tzinfo=UTC)
+
+
 def test_missed_ticks_become_one(desk):
     desk.send(inputs.Control(action="stop"))
     desk.send(inputs.SetTimer(summary="tick", schedule=inputs.Schedule(interval_ms=60_000)))
