@@ -12,6 +12,8 @@ class Managed(Record):
     branch: str
     owner: str | None = None
     """The WorkItem whose end it shares. None is the general conversation."""
+    for_child: bool = False
+    """It was made for another agent to work in."""
     former: tuple[str, ...] = ()
     """Earlier owners that left tasks running."""
     drop_job: str | None = None

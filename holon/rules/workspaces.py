@@ -12,7 +12,7 @@ from holon.rules import work_items
 from holon.rules.delivery import tell
 from holon.state import State
 from holon.step import Step
-from holon.work import GENERAL, Brief, item_id
+from holon.work import GENERAL, Brief, Task, item_id
 from holon.worktrees import Added, DropWorktree, Managed
 
 _OWN_CHECKOUT = "CreateWorktree gives you a checkout of your own."
@@ -75,13 +75,20 @@ def record(step: Step, outcome: Outcome, owner: str | None) -> Workspace:
     if not outcome.ok or outcome.directory is None:
         raise HolonError("unavailable", outcome.text)
     added = Added.model_validate(outcome.data)
-    tree = Managed(repository=added.repository, branch=added.branch)
+    tree = Managed(repository=added.repository, branch=added.branch, for_child=added.thread is None)
     tree = managed(step.state).get(outcome.directory, tree)
     if tree.owner != owner and tree.owner in step.state.items:
         problem = f"{tree.owner} has {added.branch} checked out, and a checkout is never shared."
         hint = f'For one of your own, give a new branch name and base_ref="{added.branch}".'
         raise HolonError("conflict", problem, hint)
     return _hand_over(step, outcome.directory, tree.but(branch=added.branch), owner)
+
+
+def follow_child(step: Step, task: Task) -> None:
+    """The task has passed from the general conversation to an item. So does its worktree."""
+    tree = managed(step.state).get(task.workdir or "")
+    if task.child and task.workdir and tree and tree.for_child and tree.owner is None:
+        _hand_over(step, task.workdir, tree, task.work_item_id)
 
 
 def check_entry(step: Step, path: str, thread: str) -> None:
@@ -219,11 +226,14 @@ def _keep_apart(step: Step, path: str) -> None:
 
 
 def _abandoned(state: State, tree: Managed) -> bool:
-    """The general conversation never closes, unless its agent is temporary and has finished."""
+    """The general conversation never closes, but it is done with a child's once it rests."""
     if tree.owner:
         return tree.owner not in state.items
     general = state.threads[GENERAL]
-    busy = state.turn or state.items or state.timers or state.asks or general.ready or general.wait
+    at_work = state.in_turn(GENERAL) or general.ready or general.wait
+    if tree.for_child:
+        return not at_work
+    busy = at_work or state.turn or state.items or state.timers or state.asks
     return bool(state.agent and state.agent.temporary and general.history and not busy)
 
 

@@ -137,6 +137,27 @@ def test_the_worktree_of_a_spawn_that_was_cut_off_is_tidied():
     assert dropped(desk) == ["/tree"]
 
 
+@pytest.mark.parametrize("opens_item", [False, True])
+def test_the_worktree_of_the_general_conversations_child_goes_once_its_report_is_read(opens_item):
+    office = Office()
+    main = office["main"]
+    main.send(inputs.UseWorkspace(path="/repo"))
+    main.say("Have it done")
+    main.reply(
+        call("SpawnAgent", initial_message="Do it", workspace_mode="worktree"),
+        *[call("CreateWorkItem", objective="Review it")] * opens_item,
+        call("WaitFor", wake="task_result", reason="the child"),
+    )
+    worktree_made(main)
+    office.settle()
+    (task,) = main.state.tasks.values()
+    office[task.child].reply(DONE)
+    office.settle()
+    assert main.state.turn and not dropped(main)
+    main.reply(*[DONE] * opens_item, text="It is done")
+    assert dropped(main) == ["/tree"]
+
+
 def test_a_named_agent_keeps_its_worktree_when_its_maker_goes():
     desk = Desk("maker")
     desk.send(inputs.UseWorkspace(path="/repo"))
