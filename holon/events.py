@@ -175,6 +175,11 @@ class CeilingSet(Record):
     ceiling: Ceiling | None
 
 
+class RequestRejected(ThreadEvent):
+    type: Literal["request_rejected"] = "request_rejected"
+    sifting: bool = False
+
+
 class Spent(ThreadEvent):
     type: Literal["spent"] = "spent"
     date: str
@@ -272,6 +277,7 @@ AnyEvent = (
     | Replied
     | Compacted
     | CeilingSet
+    | RequestRejected
     | Spent
     | DayEnded
     | CallStarted

@@ -114,3 +114,4 @@ class Failure(Record):
     fingerprint: str = ""
     """A digest of the setup that failed. While it is the same, another call is pointless."""
     retry_after: float = 0.0
+    of_fallback: bool = False

@@ -75,7 +75,7 @@ def apply(state: State, event: ev.AnyEvent) -> None:
         case ev.TakenOver():
             state.crashes = event.crashes
             doubts = {"suspect": event.suspect, "at_once": int(event.sifting)}
-            _change(state, event.thread, crashed_at=state.seq, **doubts)
+            _change(state, event.thread, doubted_at=state.seq, **doubts)
         case ev.TurnStarted():
             thread = event.thread
             state.turn = Turn(id=event.turn_id, home=thread, thread=thread, started=state.seq)
@@ -110,7 +110,12 @@ def _thread_after(state: State, thread: Thread, event: ev.ThreadEvent) -> Thread
             return thread.but(
                 unread=tuple(u for u in thread.unread if u.id != aside),
                 instructions=tuple(i for i in thread.instructions if i.ref.id != aside),
+                rejected=False,
+                at_once=thread.at_once if thread.suspect else 0,
             )
+        case ev.RequestRejected(sifting=sifting):
+            at_once = 1 if sifting else thread.at_once
+            return thread.but(rejected=True, at_once=at_once, doubted_at=state.seq)
         case ev.MessagesQuieted(message_ids=ids):
             thread = thread.but(ready=None, wait=None) if event.rests else thread
             return thread.but(
@@ -249,7 +254,7 @@ def _reply(state: State, turn: Turn, event: ev.Replied) -> None:
     began = thread.began
     if began is None:
         began = min((u.events_seq for u in shown if u.wakes), default=None)
-    in_doubt = any(u.address < thread.crashed_at for u in unread)
+    in_doubt = any(u.address < thread.doubted_at for u in unread)
     state.threads[thread.id] = thread.but(
         unread=unread,
         missed=0 if event.opening else thread.missed,
@@ -257,6 +262,7 @@ def _reply(state: State, turn: Turn, event: ev.Replied) -> None:
         rounds=thread.rounds + 1,
         streak=thread.streak + 1,
         suspect=thread.suspect and in_doubt,
+        rejected=thread.rejected and in_doubt,
         at_once=2 * thread.at_once if in_doubt else 0,
     )
     state.turn = turn.but(

@@ -100,10 +100,12 @@ class Thread(Record):
     todos_pointed_out: bool = False
     suspect: bool = False
     """Workers keep dying on it, so it has a worker to itself."""
+    rejected: bool = False
+    """The provider rejected a request, for which one of its unread messages may be to blame."""
     at_once: int = 0
-    """If one died even so, how many messages a request may hold. Each reply doubles it."""
-    crashed_at: int = 0
-    """The address of its latest takeover. Messages that came after that are not in doubt."""
+    """While the message to blame is sought, how many a request may hold. Each reply doubles it."""
+    doubted_at: int = 0
+    """The address of its latest takeover or rejection. Later messages are not in doubt."""
 
     @property
     def is_due(self) -> bool:
@@ -159,6 +161,8 @@ class Ceiling(Record):
 
     model: str
     refused: int
+    of_fallback: bool = False
+    """It was a fallback that refused, so this holds only until `model` itself answers again."""
 
 
 class Closed(Record):

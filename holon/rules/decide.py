@@ -12,7 +12,7 @@ from holon.messages import Lane
 from holon.rules import (
     admission,
     budgets,
-    compaction,
+    failures,
     lifecycle,
     parking,
     spending,
@@ -64,11 +64,21 @@ class Overflow:
 
 
 @dataclass(frozen=True)
+class Rejected:
+    """The provider will never answer the request that ended with these messages."""
+
+    text: str
+    shown: tuple[Shown, ...]
+
+
+@dataclass(frozen=True)
 class PlanEdited:
     plan: str
 
 
-Result = Thought | Summed | Overflow | OverBudget | PlanEdited | Failure | Outcome | HostAway
+Result = (
+    Thought | Summed | Overflow | Rejected | OverBudget | PlanEdited | Failure | Outcome | HostAway
+)
 
 
 def decide(
@@ -112,13 +122,15 @@ def _take(step: Step, want: Want, result: Result) -> None:
                 spending.spend(step, reply.model, reply.usage)
             step.emit(summary)
         case Overflow(ceiling=ceiling, text=text):
-            compaction.on_refusal(step, ceiling, text)
+            failures.on_overflow(step, ceiling, text)
         case OverBudget():
             budgets.stop(step, result)
         case PlanEdited(plan=plan):
             work_items.change(step, step.state.items[step.turn.thread], plan=plan)
         case Failure():
-            turns.on_failure(step, result)
+            failures.on_failure(step, result)
+        case Rejected(text=text, shown=shown):
+            failures.on_rejection(step, text, shown)
         case HostAway(text=text):
             parking.park(step, "host", text)
         case Outcome():

@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from holon.events import MessageAdmitted, Waiting, Woken
+from holon.events import MessageAdmitted, MessageSetAside, Waiting, Woken
 from holon.messages import PRIORITIES, RUNTIME, Message, Origin, Priority, RunOptions
 from holon.rules.operator_inbox import (
     OUT_OF_TURNS,
@@ -131,6 +131,14 @@ def hand_to_operator(
     wait = Wait(wake="operator_input", reason=reason, since=step.now, held=held)
     step.emit(Waiting(thread=thread, wait=wait))
     ask(step, thread, topic, reason)
+
+
+def set_aside(step: Step, thread: str, message_id: str, why: str) -> None:
+    """The model never gets this message, so that the thread can go on with the others."""
+    step.emit(MessageSetAside(thread=thread, message_id=message_id))
+    text = f"Message {message_id} was set aside, and `holon transcript` shows it. {why}"
+    ask(step, thread, f"set_aside:{message_id}", text)
+    tell(step, thread, f"Message {message_id} could not be read; the operator has been told.")
 
 
 def next_batch(thread: Thread, budget: int) -> tuple[Unread, ...]:

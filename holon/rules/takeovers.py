@@ -7,10 +7,9 @@ message, then two, then four. Only a message that kills by itself, again and aga
 
 from math import inf
 
-from holon.events import MessageSetAside, TakenOver
+from holon.events import TakenOver
 from holon.rules import turns
-from holon.rules.delivery import next_batch, tell
-from holon.rules.operator_inbox import ask
+from holon.rules.delivery import next_batch, set_aside
 from holon.state import State
 from holon.step import Step
 
@@ -46,11 +45,5 @@ def take_over(step: Step) -> None:
     if not batch:
         turns.fail(step, "Workers keep dying on this turn. `holon daemon logs` may say why.")
         return
-    culprit = batch[0].id
-    step.emit(MessageSetAside(thread=thread.id, message_id=culprit))
-    text = (
-        f"Message {culprit} was set aside, because a worker died each time it was tried. "
-        "`holon transcript` shows it, and `holon daemon logs` may say why."
-    )
-    ask(step, thread.id, f"set_aside:{culprit}", text)
-    tell(step, thread.id, f"Message {culprit} could not be read; the operator has been told.")
+    why = "A worker died each time it was tried: `holon daemon logs` may say why."
+    set_aside(step, thread.id, batch[0].id, why)

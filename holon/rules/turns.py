@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from holon import events as ev
-from holon.exchange import Failure, Reply
+from holon.exchange import Reply
 from holon.jobs import Outcome
 from holon.lookups import AnyLookup
 from holon.rules import calls, deadlines, parking, spending, work_items
@@ -77,6 +77,8 @@ def on_reply(
     thread = step.turn.thread
     parking.unpark(step)
     spending.spend(step, reply.model, reply.usage)
+    if (ceiling := step.state.ceiling) and ceiling.of_fallback and ceiling.model == reply.model:
+        step.emit(ev.CeilingSet(ceiling=None))
     step.emit(
         ev.Replied(thread=thread, turn_id=step.turn.id, opening=opening, shown=shown, reply=reply)
     )
@@ -103,13 +105,6 @@ def _conclude(step: Step, thread: Thread, reply: Reply) -> None:
     if reply.cut_short:
         tell(step, thread.id, "Your last reply was cut short at the output limit.")
     _end(step, "replied")
-
-
-def on_failure(step: Step, failure: Failure) -> None:
-    if failure.kind == "setup" or failure.kind == "unavailable":
-        parking.park(step, failure.kind, failure.text, failure.fingerprint, failure.retry_after)
-    else:
-        fail(step, failure.text)
 
 
 def on_lookup(step: Step, call_id: str, outcome: Outcome) -> None:

@@ -18,7 +18,7 @@ from holon.messages import OPERATOR, RUNTIME, Origin, RunOptions
 from holon.policy import Policy, Rule
 from holon.rules import turns
 from holon.rules.deadlines import deadlines
-from holon.rules.decide import Arrival, HostAway, Overflow, PlanEdited, Summed, decide
+from holon.rules.decide import Arrival, HostAway, Overflow, PlanEdited, Rejected, Summed, decide
 from holon.state import Ceiling, State
 from holon.views import changed_records, work_view
 from holon.window import Window
@@ -128,6 +128,7 @@ def instead_of_a_reply(desk, rng):
         [
             Failure(kind=rng.choice(["setup", "unavailable", "rejected"]), text="no"),
             Overflow(Ceiling(model="m", refused=rng.randrange(100)), "too long"),
+            Rejected("no", desk.thought().shown),
             inputs.OverBudget(over=over, tell=over.owner),
             *([Summed(summary, None)] if summary else []),
             *([PlanEdited("edited")] if item else []),

@@ -184,8 +184,13 @@ async def test_fallbacks_are_tried_in_order(ask, home, model):
     assert (failure.kind, failure.retry_after) == ("unavailable", 90)
     assert len(failure.text.splitlines()) == 3
 
+    replies |= {"model": http_error(401), "spare": http_error(400, "context_length_exceeded")}
+    failure = await ask()
+    assert (failure.kind, failure.of_fallback) == ("too_long", True)
+
     replies["model"] = http_error(400, "context_length_exceeded")
-    assert (await ask()).kind == "too_long"
+    failure = await ask()
+    assert (failure.kind, failure.of_fallback) == ("too_long", False)
     assert model.requests[-1].body["model"] == "model"
 
 

@@ -104,6 +104,21 @@ async def test_a_request_that_is_never_answered_blocks_only_its_own_item(
     await watch.item_in(client, doomed, "done")
 
 
+async def test_a_message_that_is_always_rejected_is_set_aside_and_no_other(shared, client, agent):
+    shared.model.script = lambda request: (
+        http_error(400, "Flagged") if "forbidden words" in request.text else say(request.last)
+    )
+    await client.agents.control(agent, "stop")
+    for text in ("A harmless question", "Some forbidden words"):
+        await client.agents.prompt(agent, text)
+    await client.agents.control(agent, "start")
+    (ask,) = await eventually(lambda: client.asks.list(agent))
+    await client.asks.answer(ask.id, "Once more")
+    await watch.brief(client, agent, "Once more")
+    assert "A harmless question" in shared.model.requests[-1].text
+    assert len(await watch.events(client, agent, "message_set_aside")) == 1
+
+
 async def test_undecodable_messages_block_nothing(shared, client, agent):
     junk = [b"\xff\xfe", b"", pack({"id": 7}), pack({"format": "1"}), pack({"spilled": "0" * 64})]
     subjects = [layout.lane(agent, "operator"), layout.events("junk"), layout.TIMERS_SUBJECT]

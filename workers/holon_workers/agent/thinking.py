@@ -3,7 +3,7 @@
 from holon.events import Commit
 from holon.exchange import Failure, Prompt, Reply
 from holon.inputs import PLAN_CHARS
-from holon.rules.decide import Overflow, PlanEdited, Result, Summed, Thought
+from holon.rules.decide import Overflow, PlanEdited, Rejected, Result, Summed, Thought
 from holon.settings import Settings
 from holon.state import Ceiling, State
 from holon.text import clip
@@ -56,7 +56,9 @@ class Thinking:
             return Summed(draft.with_notes(""), None)
         if reply.kind == "too_long":
             ceiling = Ceiling(model=_model(state, settings), refused=prompt_size(prompt))
-            return Overflow(ceiling, reply.text)
+            return Overflow(ceiling.but(of_fallback=reply.of_fallback), reply.text)
+        if reply.kind == "rejected":
+            return Rejected(reply.text, request.shown)
         return reply if reply.kind == "setup" else reply.but(fingerprint="")
 
     async def _call(

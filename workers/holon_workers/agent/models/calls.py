@@ -149,4 +149,6 @@ def _sum_up(failures: list[Failure]) -> Failure:
         return Failure(kind="setup", text=providers.NO_MODEL)
     passing = sorted((f for f in failures if f.kind == "unavailable"), key=lambda f: f.retry_after)
     too_long = [failure for failure in failures if failure.kind == "too_long"]
-    return (passing or too_long or failures)[0].but(text="\n".join(f.text for f in failures))
+    chosen = (passing or too_long or failures)[0]
+    text = "\n".join(failure.text for failure in failures)
+    return chosen.but(text=text, of_fallback=chosen is not failures[0])
