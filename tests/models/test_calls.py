@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import re
 import threading
 import time
+from datetime import datetime
 from email.utils import formatdate
 
 import pytest
@@ -152,6 +154,17 @@ async def test_errors_are_classed(ask, home, model, status, body, kind, tries, a
     assert (failure.kind, len(model.requests)) == (kind, tries)
     assert advice in failure.text
     assert "sk-test" not in failure.text and "cdef" not in failure.text
+
+
+@pytest.mark.parametrize(("seconds", "pause"), [(900, 900), (500_000, 3600)])
+async def test_a_used_up_plan_says_when_it_starts_again(ask, home, model, seconds, pause):
+    set_setting(home, "providers.scripted.transport", "openai_responses")
+    error = {"type": "usage_limit_reached", "message": "Used up", "resets_in_seconds": seconds}
+    model.script = lambda request: http_error(429, {"error": error})
+    failure = await ask()
+    assert (failure.kind, failure.retry_after, len(model.requests)) == ("unavailable", pause, 1)
+    lifts = datetime.fromisoformat(re.search("lifts at (.*) UTC", failure.text)[1] + "Z")
+    assert lifts.timestamp() == pytest.approx(time.time() + seconds, abs=180)
 
 
 async def test_refused_images_and_reasoning_are_left_out_of_one_more_try(ask, model):

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import time
+from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -24,6 +25,7 @@ _NO_CREDIT = re.compile(
     r"|usage.limit.(has been )?reached",
     re.IGNORECASE,
 )
+_RESETS = re.compile(r"resets_in_seconds\W+(\d{1,9})")
 _BAD_KEY = re.compile(r"api[ _-]key (not valid|expired)|(invalid|incorrect)[ _]api[ _-]key", re.I)
 _BAD_MODEL = re.compile(
     r"model[ _]not[ _](found|exist)|(unknown|invalid|unsupported) model|not a valid model"
@@ -40,7 +42,14 @@ def classify(error: BaseException, model: str, endpoint: Endpoint) -> Failure:
     head = f"{model} answered {status}: {cause}." if status else f"{model} gave no reply: {cause}."
     refused = status in range(400, 500) and status not in (408, 409, 425, 429, 499)
 
-    # These two are mended outside Holon, where no fingerprint sees it, so they are tried again.
+    # These three are mended outside Holon, where no fingerprint sees it, so they are tried again.
+    if resets := _RESETS.search(said):  # Codex. The plan may be topped up before then.
+        at = datetime.now(UTC) + timedelta(seconds=int(resets[1]))
+        text = (
+            f"{head} The plan's limit lifts at {at:%F %H:%M} UTC. "
+            "To go on sooner, `holon config set model.default MODEL`."
+        )
+        return Failure(kind="unavailable", text=text, retry_after=min(int(resets[1]), 3600))
     if status == 402 or _NO_CREDIT.search(said):
         text = f"{head} Add credit to the account, or `holon config set model.default MODEL`."
         return Failure(kind="unavailable", text=text, retry_after=_retry_after(error) or 300)
@@ -124,6 +133,8 @@ def _message(body: str) -> str:
         elif "metadata" not in error:  # OpenRouter's holds the real cause.
             code = error.get("code")
             body = error["message"] + (f" ({code})" if code and isinstance(code, str) else "")
+            if seconds := error.get("resets_in_seconds"):
+                body += f" (resets_in_seconds: {seconds})"
     return " ".join(body.split())
 
 
