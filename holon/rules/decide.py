@@ -50,6 +50,11 @@ class HostAway:
 
 
 @dataclass(frozen=True)
+class Postponed:
+    """A pause came before the call began, so it is still wanted."""
+
+
+@dataclass(frozen=True)
 class Summed:
     """The history did not fit, so a summary came instead of a reply."""
 
@@ -77,7 +82,16 @@ class PlanEdited:
 
 
 Result = (
-    Thought | Summed | Overflow | Rejected | OverBudget | PlanEdited | Failure | Outcome | HostAway
+    Thought
+    | Summed
+    | Overflow
+    | Rejected
+    | OverBudget
+    | PlanEdited
+    | Failure
+    | Outcome
+    | HostAway
+    | Postponed
 )
 
 

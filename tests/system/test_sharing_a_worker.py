@@ -11,6 +11,7 @@ from holon.exchange import Call
 from holon.records import HolonError
 from holon_bus.client import agents
 from holon_workers.agent import worker
+from holon_workers.agent.models.sharing import Sharing
 from support.waiting import eventually
 
 
@@ -59,6 +60,34 @@ async def test_unread_messages_have_a_limit_that_spares_the_operator(two, monkey
             await client.agents.enqueue("sleeper-0", "One too many.")
         assert refused.value.code == "busy"
         assert (await two.prompt(client, 0)).ok
+
+
+async def test_a_call_that_waited_for_a_slot_does_not_begin_after_a_pause(two):
+    client, calls = two.client, []
+    settings = await client.bus.settings()
+    settings = settings.but(model=settings.model.but(max_concurrent_calls=1))
+    await client.bus.publish_settings(settings)
+
+    class Queued(InstantModels):
+        async def complete(self, *args, **options):
+            async with self.sharing.slot(settings, "bench", "sleeper-1"):
+                return await super().complete(*args, **options)
+
+    async def is_parked():
+        return (await client.agents.status("sleeper-1")).status == "parked"
+
+    models = Queued(two.home, calls.append)
+    models.sharing = Sharing(client.bus)
+    async with two.agent_worker(models):
+        async with models.sharing.slot(settings, "bench", "another agent"):
+            await two.prompt(client, 1)
+            await eventually(lambda: models.sharing._slots["bench"].waiting)
+            # `pause` tells only those agents whose record says already that they run.
+            await client.bus.change_world(paused=True)
+        await eventually(is_parked)
+        assert calls == []
+        await client.agents.pause(False)
+        await eventually(lambda: calls)
 
 
 async def test_a_worker_that_is_told_to_stop_sees_its_call_through_and_starts_no_other(two):

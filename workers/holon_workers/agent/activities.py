@@ -15,7 +15,7 @@ from holon.lookups import (
     RecallWork,
 )
 from holon.records import HolonError
-from holon.rules.decide import HostAway, Result
+from holon.rules.decide import HostAway, Postponed, Result
 from holon.state import State
 from holon.world import World
 from holon_bus.bus import Bus, HostAbsent
@@ -24,6 +24,7 @@ from holon_bus.home import Home
 from holon_workers.agent import images, recall
 from holon_workers.agent.gate import Gate
 from holon_workers.agent.models import Models
+from holon_workers.agent.models.sharing import Paused
 from holon_workers.agent.thinking import Thinking
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,8 @@ class Activities:
                     return await self._look_up(state, lookup)
                 world = await self._bus.world() if waited else world
                 return await self.thinking.think(state, world)
+            except Paused:
+                return Postponed()
             except HostAbsent as error:
                 return HostAway(f"{error.error} Start its host worker.")
             except Unreachable:

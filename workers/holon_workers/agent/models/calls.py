@@ -87,7 +87,7 @@ class Models:
             entry = await self._catalog.entry(settings, name, endpoint)
             attempt = Attempt(prompt, settings, name, endpoint, entry, effort)
             slot = partial(self.sharing.slot, settings, endpoint.id, caller)
-            outcome = await _persist(attempt, _Viewer(on_text), slot)
+            outcome = await _persist(attempt, _Viewer(on_text), slot, late=bool(failures))
             if isinstance(outcome, Reply):
                 return outcome
             log.warning("%s", outcome.text)
@@ -115,32 +115,40 @@ class _Viewer:
 
 
 async def _persist(
-    attempt: Attempt, viewer: _Viewer, slot: Callable[[], AbstractAsyncContextManager[None]]
+    attempt: Attempt,
+    viewer: _Viewer,
+    slot: Callable[..., AbstractAsyncContextManager[None]],
+    *,
+    late: bool,
 ) -> Reply | Failure:
     spent, failed, empty = Usage(), 0, 0
     while True:
-        try:
-            async with slot():
-                reply = await attempt.run(viewer.show)
-        except Exception as error:  # litellm's errors share no base class
-            failure = classify(error, attempt.model, attempt.endpoint)
-        else:
-            spent += reply.usage
-            if reply.text or reply.calls or reply.cut_short or empty == EMPTY_RETRIES:
-                return reply.but(usage=spent)
+        async with slot(late=late):
+            outcome, late = await _try(attempt, viewer), True
+        if isinstance(outcome, Reply):
+            spent += outcome.usage
+            if outcome.text or outcome.calls or outcome.cut_short or empty == EMPTY_RETRIES:
+                return outcome.but(usage=spent)
             empty += 1
             await viewer.show(None)
             continue
         await viewer.show(None)
-        if blames_history(failure) and not attempt.plain:
+        if blames_history(outcome) and not attempt.plain:
             attempt = replace(attempt, plain=True)
             continue
         exhausted = failed == attempt.settings.model.retries
-        if failure.kind != "unavailable" or exhausted or failure.retry_after > LONGEST_PAUSE:
-            return failure
+        if outcome.kind != "unavailable" or exhausted or outcome.retry_after > LONGEST_PAUSE:
+            return outcome
         back_off = min(FIRST_PAUSE * 2**failed * random.uniform(1, 1.5), LONGEST_PAUSE)
-        await asyncio.sleep(max(failure.retry_after, back_off))
+        await asyncio.sleep(max(outcome.retry_after, back_off))
         failed += 1
+
+
+async def _try(attempt: Attempt, viewer: _Viewer) -> Reply | Failure:
+    try:
+        return await attempt.run(viewer.show)
+    except Exception as error:  # litellm's errors share no base class
+        return classify(error, attempt.model, attempt.endpoint)
 
 
 def _sum_up(failures: list[Failure]) -> Failure:

@@ -10,6 +10,7 @@ import contextlib
 import math
 import time
 import uuid
+from collections.abc import AsyncIterator
 
 from holon.records import HolonError, Record
 from holon.settings import Settings
@@ -24,6 +25,10 @@ SHORTEST_BEAT = 0.05
 SILENT_BEATS = 8
 IDLE_SECONDS = 60
 """After which a worker gives up a provider's slots, so that a sleeping fleet sends nothing."""
+
+
+class Paused(Exception):
+    """Holon was paused while a call waited to begin."""
 
 
 class Share(Record):
@@ -58,15 +63,20 @@ class Sharing:
         self._due, self._echoed = asyncio.Event(), asyncio.Event()
         self._informed_at = math.inf
 
-    def slot(
-        self, settings: Settings, provider_id: str, caller: str
-    ) -> contextlib.AbstractAsyncContextManager[None]:
+    @contextlib.asynccontextmanager
+    async def slot(
+        self, settings: Settings, provider_id: str, caller: str, *, late: bool = False
+    ) -> AsyncIterator[None]:
+        """A call that is `late`, or has to wait here, raises Paused if Holon is by then."""
         name = providers.canonical(provider_id)
         if name not in self._slots:
             self._slots[name] = Slots(0, self._due.set)
         slots, limit = self._slots[name], providers.call_limit(settings, name) or math.inf
         slots.resize(min(slots.size, limit) if self._bus else limit)
-        return slots.taken(caller)
+        async with slots.taken(caller) as waited:
+            if (waited or late) and self._bus and (await self._bus.world()).paused:
+                raise Paused
+            yield
 
     async def run(self) -> None:
         if (bus := self._bus) is None:

@@ -39,17 +39,18 @@ class Slots:
                 self._queues[caller] = queue
 
     @contextlib.asynccontextmanager
-    async def taken(self, caller: str) -> AsyncIterator[None]:
+    async def taken(self, caller: str) -> AsyncIterator[bool]:
+        """Gives whether the caller had to wait."""
         turn = asyncio.get_running_loop().create_future()
         if not self._queues:
             self.last_used = time.time()
         self._queues.setdefault(caller, deque()).append(turn)
         self.resize(self.size)
         try:
-            if not turn.done():
+            if waits := not turn.done():
                 self._on_change()
             await turn
-            yield
+            yield waits
         finally:
             if not turn.cancelled():
                 self._running -= Counter([caller])
