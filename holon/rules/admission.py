@@ -38,7 +38,7 @@ def seen_as(input_id: str) -> int:
 
 
 def admit(step: Step, lane: Lane, seq: int, given: inputs.Input) -> None:
-    step.state.cursors[lane] = seq
+    _move_on(step, lane, seq)
     digest = seen_as(given.id)
     if digest in step.state.seen or digest in step.seen:
         return
@@ -55,10 +55,26 @@ def admit(step: Step, lane: Lane, seq: int, given: inputs.Input) -> None:
 
 def refuse(step: Step, lane: Lane, seq: int, why: str, input_id: str = "") -> None:
     """Pass over an inbox message that cannot be taken, and tell the operator."""
-    step.state.cursors[lane] = seq
+    _move_on(step, lane, seq)
     step.emit(InputRefused(input_id=input_id or f"{lane}.{seq}", code="invalid", error=why))
     if step.state.exists:
         ask(step, GENERAL, "unreadable", f"A message in the {lane} lane was set aside. {why}")
+
+
+def hold_up(step: Step, lane: Lane) -> None:
+    """The lane's next input is in a newer format. It stays, and the operator is told."""
+    if step.state.exists:
+        text = (
+            f"Input in the {lane} lane comes from a newer Holon, and holds up all behind it. "
+            "Upgrade the agent workers: it is kept, and goes on by itself."
+        )
+        ask(step, GENERAL, f"notice:newer:{lane}", text)
+
+
+def _move_on(step: Step, lane: Lane, seq: int) -> None:
+    step.state.cursors[lane] = seq
+    if step.state.asks:
+        close_asks(step, GENERAL, f"notice:newer:{lane}")
 
 
 def _take(step: Step, lane: Lane, given: inputs.Input) -> None:

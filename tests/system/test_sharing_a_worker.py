@@ -8,7 +8,11 @@ import pytest
 from benchmarks.rig import InstantModels, all_asleep, rig, side_by_side
 from holon.events import MessageAdmitted, Replied, TakenOver
 from holon.exchange import Call
+from holon.inputs import Input, Recheck
+from holon.messages import RUNTIME
 from holon.records import HolonError
+from holon_bus import codec, layout
+from holon_bus.bus import now
 from holon_bus.client import agents
 from holon_workers.agent import worker
 from holon_workers.agent.models.sharing import Sharing
@@ -88,6 +92,19 @@ async def test_a_call_that_waited_for_a_slot_does_not_begin_after_a_pause(two):
         assert calls == []
         await client.agents.pause(False)
         await eventually(lambda: calls)
+
+
+async def test_input_of_a_newer_format_is_in_the_inbox_until_it_is_taken(two, monkeypatch):
+    client = two.client
+    given = Input(id="msg_1", created_at=now(), origin=RUNTIME, body=Recheck())
+    newer = codec.pack(given.model_dump() | {"format": codec.FORMAT + 1})
+    await client.bus.connection.append(layout.lane("sleeper-1", "tasks"), newer)
+    async with two.agent_worker(InstantModels(two.home, lambda _: None)):
+        (ask,) = await eventually(client.asks.list)
+        assert ask.agent_id == "sleeper-1" and "tasks lane comes from a newer Holon" in ask.text
+        monkeypatch.setattr(codec, "FORMAT", codec.FORMAT + 1)
+        await all_asleep(client)
+    assert await client.asks.list() == []
 
 
 async def test_a_worker_that_is_told_to_stop_sees_its_call_through_and_starts_no_other(two):

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from holon.lookups import AnyLookup
 from holon.messages import Lane
 from holon.records import HolonError, Record
+from holon.rules.admission import hold_up
 from holon.rules.decide import Arrival, Result, decide
 from holon.rules.takeovers import company
 from holon.rules.turns import Want, wanted
@@ -134,6 +135,7 @@ class Runner:
         reading = read_lanes(self._bus, self._state, self._bells, self._unread_lanes())
         arrivals, world = await asyncio.gather(reading, self._bus.unheld_world())
         results = {want: task.result() for want, task in self._running.items() if task.done()}
+        await self._report_unreadable()
         self._bells.leave_unreadable(self._claim.bell if self._claim else None)
         self._bells.ack_covered(self._state)  # What is left, a new claim can name.
         if not self._bells:
@@ -143,6 +145,16 @@ class Runner:
         self._bells.ack_covered(self._state)
         if (self._claim or self._news in self._gate.queue) and not self._unread_lanes():
             await self._wait_for_news()
+
+    async def _report_unreadable(self) -> None:
+        """In a commit of its own, since the bells of such a lane cannot serve a new claim."""
+        for lane, end in self._bells.readable.items():
+            if self._state.covers(lane, end) and self._state.claim == self._claim:
+                hold_up(step := self._empty_step(), lane)
+                if step.events:
+                    await self._settle()
+                    await self._commit(step, self._claim)
+                    await self._settle()
 
     async def _wait_for_news(self) -> None:
         if self.settled is not self._loaded:
