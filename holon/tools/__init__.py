@@ -73,8 +73,10 @@ def _is_set_up(world: World, tool: type[Tool]) -> bool:
     return tool.is_configured(world.settings) and tool.needs in (None, *world.present)
 
 
-def specs(world: World, agent: Agent) -> tuple[ToolSpec, ...]:
-    return tuple(tool.spec() for tool in offered(world, agent).values())
+def specs(world: World, agent: Agent, *, sees_images: bool = True) -> tuple[ToolSpec, ...]:
+    can_look = sees_images or world.settings.vision.default is not None
+    usable = (t for t in offered(world, agent).values() if can_look or t is not images.ViewImage)
+    return tuple(tool.spec() for tool in usable)
 
 
 def check_rules(policy: Policy) -> Policy:

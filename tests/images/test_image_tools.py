@@ -63,7 +63,8 @@ def shows(request, path):
 
 async def test_who_looks_depends_on_who_can_see(shared, client, agent, configure, use, square):
     blind = await use("ViewImage", path=str(square))
-    assert "vision.default" in blind.calls[-1][2] and "GenerateImage" not in blind.tool_names
+    assert "vision.default" in blind.calls[-1][2]
+    assert {"ViewImage", "GenerateImage"}.isdisjoint(blind.tool_names)
 
     await configure("vision.default", "scripted/eyes")
     told = await use("ViewImage", path=str(square), prompt="Which colour?")
@@ -73,7 +74,8 @@ async def test_who_looks_depends_on_who_can_see(shared, client, agent, configure
     assert (await client.agents.status(agent)).token_usage.calls == len(shared.model.requests)
 
     await configure("models.catalog", {"scripted/model": {"sees_images": True}})
-    assert shows(await use("ViewImage", path=str(square)), square)
+    seen = await use("ViewImage", path=str(square))
+    assert shows(seen, square) and "ViewImage" in set(seen.tool_names) & set(told.tool_names)
 
 
 async def test_a_generated_image_is_saved_in_the_agent_home(shared, agent, configure, use, square):

@@ -95,7 +95,7 @@ class Context:
         opening = next((r.replied.opening for r in past if r.address == turn.opened), None)
 
         mcp = await self._mcp_tools(state, world, opening)
-        powers = self._powers(world, agent)
+        powers = self._powers(world, agent, limits.sees_images)
         specs, policy = (*powers.tools, *mcp.tools), powers.policy
         own = prompt_file("system").replace("{agent_id}", state.agent_id)
         window = Window.of(limits, refused, fixed=size(own + policy.text) + tools_size(specs))
@@ -155,14 +155,15 @@ class Context:
                 self._rounds[key] = shown
         return shown
 
-    def _powers(self, world: World, agent: Agent) -> Powers:
+    def _powers(self, world: World, agent: Agent, sees_images: bool) -> Powers:
         """Kept by identity, which is cheap to compare: the same records stay the same objects."""
-        made_from = (world, *agent.policies)
+        made_from = (world, sees_images, *agent.policies)
         if (powers := self._known_powers.get(key := tuple(map(id, made_from)))) is None:
             rules = tuple(dict.fromkeys(rule for one in agent.policies for rule in one.rules))
             text = as_toml(strictest(agent.policies).but(rules=rules), brief=True)
             policy = Section(name="policy", text=prompt_file("policy") + clip(text, POLICY_BYTES))
-            powers = self._known_powers[key] = Powers(tools.specs(world, agent), policy, made_from)
+            specs = tools.specs(world, agent, sees_images=sees_images)
+            powers = self._known_powers[key] = Powers(specs, policy, made_from)
         return powers
 
     async def _guidance(self, state: State, window: Window) -> Guidance:
