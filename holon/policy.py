@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
 from holon.records import HolonError, Record
 from holon.settings import Family, Variable
+from holon.shell import UNCLEAR
 from holon.text import fits
 
 Sandbox = Literal["off", "guarded", "workspace", "read-only"]
@@ -70,6 +71,8 @@ class Policy(_Exact):
             fold = str.lower if tool.startswith("Git") else str
             if applies and any(fits(fold(rule.match), fold(spelling)) for spelling in spellings):
                 return rule
+            if applies and rule.action != "allow" and UNCLEAR in subject:
+                return rule.but(action="ask")
         return None
 
 

@@ -42,6 +42,19 @@ def actions(script, *rules):
         "bash <<'EOF'\ngit push\nEOF",
         "cat <<'EOF'\nit's data\nEOF\ngit push",
         "echo hi # it's a comment\ngit push",
+        'sh <<< "git push"',
+        "sudo bash<<<'make; git push'",
+        "<<< 'git push' sh",
+        "cat <<< 'git push' | sh",
+        "echo git push | sh",
+        "printf 'make\\ngit push\\n' | env bash",
+        "bash<<EOF\ngit push\nEOF",
+        "echo `echo \\`git push\\``",
+        'echo "`echo \\"a\\"; git push`"',
+        "cat <<E'O'F\nit's\nEOF\ngit push; echo 'a'",
+        "cat <<'E'OF\nE\nit's\nEOF\ngit push; echo 'a'",
+        "cat <<E\\OF\nit's\nEOF\ngit push; echo 'a'",
+        "cat <<EOF\n` it's\nEOF\ngit push; echo 'a'",
     ],
 )
 def test_a_command_is_found_wherever_it_stands(script):
@@ -55,6 +68,10 @@ def test_a_command_is_found_wherever_it_stands(script):
         'git commit -m "then && git push"',
         "cat > notes <<'EOF'\ngit push\n$(git push)\nEOF",
         "ls # && git push",
+        "cat <<< 'git push'",
+        "echo git push | cat",
+        'cat <<E"O"F\n$(git push)\nEOF',
+        "cat > run.sh <<EOF\ngit push\nEOF",
         "git log --grep push 2>&1",
     ],
 )
@@ -68,6 +85,12 @@ def test_text_that_only_mentions_a_command_is_not_one(script):
 def test_allowing_one_command_allows_no_other(script):
     assert "deny" in actions(script, ("ls*", "allow"), ("*", "deny"))
     assert actions("ls -l 2>&1 && ls 'a b'", ("ls*", "allow"), ("*", "deny")) == {"allow"}
+
+
+@pytest.mark.parametrize("script", ["eval " * 30 + "ls", "echo " + "$(" * 30 + "ls" + ")" * 30])
+def test_what_is_nested_too_deeply_to_judge_asks_if_any_rule_could_object(script):
+    assert actions(script, ("ls*", "allow"), ("git push*", "deny")) >= {"ask"}
+    assert actions(script, ("git push*", "allow")) == set()
 
 
 def test_a_rule_can_name_a_pipeline():

@@ -109,6 +109,7 @@ FORMS = [
     *("function f { A; }; f", ": <<E\nit's\nE\nA", ": <<'E F'\nit's\nE F\nA", ": <<< x; A"),
     *(": <<E\n$( A )\nE\n:", ": $'it\\'s'; A", ": # a \\\nA", ": \\\\\nA", ": $#; A", ": \\ #; A"),
     *(": $(:)#; A", ": ${x:- #}; A", ": <<'E'\na\\\nE\nA", ": $((1<<E))\nA\nE\n:"),
+    *(": <<E'F'\nit's\nEF\nA", ': <<"E"F\nE\nit\'s\nEF\nA', ": `: \\`mark 7\\``; A"),
 ]
 SIMPLE = ["mark N", "X=1 mark N", "'mark' N", "m\\ark N", ">/dev/null mark N", "2>&1 mark N"]
 SIMPLE += ["time mark N", "eval mark N;:", "mark \\\nN", "$'mark' N", "< /dev/null mark N"]
