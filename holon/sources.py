@@ -2,13 +2,14 @@
 
 import re
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any
 
 from holon.records import HolonError, Record
 from holon.resources import canonical
+from holon.source_kinds import SourceKind
 from holon.subscriptions import values_at
 
-Kind = Literal["github", "webhook", "agentinbox", "nats"]
+Kind = SourceKind
 FIELD = re.compile(r"\{([^{}]+)\}")
 
 
@@ -41,6 +42,7 @@ def fill(template: str, payload: Any) -> str:
     parts = FIELD.split(template)
     for place in range(1, len(parts), 2):
         value = next(values_at(payload, parts[place]), None)
+        value = value.strip() if isinstance(value, str) else value
         if not isinstance(value, str | int | float) or value == "":
             return ""
         if isinstance(value, float) and value.is_integer():

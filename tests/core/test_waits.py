@@ -8,6 +8,7 @@ from holon.effects import AddRoute, DropRoute
 from holon.jobs import Outcome, Output
 from holon.messages import Origin
 from holon.resources import canonical
+from holon.sources import resource_in
 from holon.work import GENERAL
 from support.desk import Desk, call
 
@@ -196,3 +197,8 @@ def test_cron_across_the_end_of_summer_time(desk, cron, start, fires):
 )
 def test_resources_have_one_spelling(given, expected):
     assert canonical(given) == expected
+
+
+@pytest.mark.parametrize(("env", "resource"), [(" staging\r\n", "deploy:staging"), (" ", "")])
+def test_stray_spaces_in_a_payloads_field_are_no_part_of_its_resource(env, resource):
+    assert resource_in("deploy:{env}", {"env": env}) == resource
