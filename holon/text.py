@@ -1,7 +1,10 @@
-"""Bounding text that goes into a prompt or a record."""
+"""Fitting text for a prompt, a record or a screen. The CLI loads this, so it imports little."""
 
 import re
 from collections.abc import Sequence
+
+# Control characters but for tab and newline, and those that reorder the text around them.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def size(text: str) -> int:
@@ -44,3 +47,13 @@ def headline(text: str, limit: int = 120) -> str:
     """The start of the text on one line."""
     line = " ".join(text[: limit * 4].split())
     return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+def visible(text: str) -> str:
+    """With the characters spelt out that could drive a terminal, or make a text read as another."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def exact(text: str) -> str:
+    """For what is to be approved, where even a carriage return changes what a shell runs."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

@@ -16,7 +16,7 @@ from holon.rules.authority import Hold
 from holon.rules.delivery import deliver, tell, wake
 from holon.rules.operator_inbox import close_ask, post_brief
 from holon.step import Step
-from holon.text import clip, headline
+from holon.text import clip, exact, headline
 from holon.work import Approval, Ask, Task, Wait, item_id
 
 SHOWN_BYTES = 16_000
@@ -120,5 +120,5 @@ def _shown(call: Call) -> str:
     for name, value in json.loads(call.arguments or "{}", strict=False).items():
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         text = clip(f"{name}: {text}", SHOWN_BYTES, "`holon inbox --json` has all of it")
-        lines.append("  " + "\n    ".join(text.splitlines()))
+        lines.append("  " + exact(text).replace("\n", "\n    "))
     return "```\n" + "\n".join(lines).replace("```", "`\u200b``") + "\n```"

@@ -62,6 +62,13 @@ def test_an_approval_holds_up_only_its_item_and_runs_exactly_that_call_once():
     assert len(commands(desk)) == 1 and len(desk.state.asks) == 1
 
 
+def test_an_approval_shows_no_line_break_that_a_shell_would_not_see():
+    desk = under(ASK_PUSH)
+    desk.open_item("Ship", call("ExecCommand", cmd="git push\r#\u2028x\nls"))
+    (ask,) = desk.state.asks.values()
+    assert "cmd: git push\\r#\\u2028x\n    ls" in ask.text
+
+
 def test_always_allows_that_command_and_no_wider():
     desk = under(ASK_PUSH)
     desk.open_item("Ship", PUSH)
