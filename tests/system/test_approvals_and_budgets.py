@@ -100,7 +100,7 @@ async def test_children_spend_from_the_item_that_made_them(shared, client, agent
         (ask,) = await eventually(lambda: client.asks.list(agent))
         (task,) = await client.tasks.list(agent)
         assert ask.work_item_id == item and await client.asks.list(task.child) == []
-        (row,) = await client.usage.list("agent", agent)
+        (row,) = await client.usage.list(agent_id=agent, by="agent")
         assert row.cost_usd == limit
         await client.asks.approve(ask.id)
     await client.work.close(item, "cancelled")

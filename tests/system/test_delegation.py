@@ -123,7 +123,7 @@ async def test_a_child_that_ends_while_its_parent_sleeps_wakes_it(shared, client
     (task,) = await client.tasks.list(agent)
     assert (await client.tasks.output(task.id)).text == "Answer to Count"
     await eventually(lambda: gone(client, task.child))
-    rows = await client.usage.list("model", agent)
+    rows = await client.usage.list(agent_id=agent, by="model")
     assert {row.key for row in rows} == {"scripted/model", "scripted/other"}
 
 
