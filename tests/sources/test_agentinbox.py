@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 
 from holon.github import deed
-from holon_gateways.sources import activations
+from holon_gateways.sources.agentinbox import activations
 from support import watch
 from support.scripted_model import call
 from support.waiting import eventually
@@ -21,13 +21,23 @@ SHA = "ab12" * 10
 
 class Inbox(BaseHTTPRequestHandler):
     def do_GET(self):
-        assert self.path == "/agents/agt_1/inbox/items"
-        self.answer({"agentId": "agt_1", "items": self.server.items})
+        targets = self.server.targets
+        summaries = [{"targetId": one["targetId"], "status": one["status"]} for one in targets]
+        listed = {"agent": {"agentId": "agt_1"}, "activationTargets": summaries}
+        answers = {
+            "/agents?include_targets=true": {"agents": [listed]},
+            "/agents/agt_1/targets": {"targets": targets},
+            "/agents/agt_1/inbox/items": {"agentId": "agt_1", "items": self.server.items},
+        }
+        self.answer(answers[self.path])
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/agents/agt_1/inbox/ack" and self.server.up:
             self.server.acks.append(body)
+        for one in self.server.targets:
+            if self.path == f"/agents/agt_1/targets/{one['targetId']}/resume":
+                one["status"] = "active"
         self.answer({"acked": 1})
 
     def answer(self, value):
@@ -42,7 +52,7 @@ class Inbox(BaseHTTPRequestHandler):
 @contextlib.contextmanager
 def serving(kind, address):
     with kind(address, Inbox) as server:
-        server.items, server.acks, server.up = [], [], True
+        server.items, server.acks, server.targets, server.up = [], [], [], True
         threading.Thread(target=server.serve_forever, args=(0.02,)).start()
         try:
             yield server
@@ -60,6 +70,11 @@ def inbox():
 def activation(entry, **more):
     told = {"kind": "agentinbox.activation", "agentId": "agt_1", "summary": "1 new item"}
     return told | {"latestEntryId": entry, "newItemCount": 1} | more
+
+
+def target(route, status="active", id="tgt_1"):
+    url = f"https://holon.example{route.removeprefix('POST ')}"
+    return {"targetId": id, "kind": "webhook", "status": status, "url": url}
 
 
 def item(id, variant="IssueCommentEvent.created", raw=None, **metadata):
@@ -111,6 +126,21 @@ def test_runs_are_typed_and_placed_as_a_webhooks_are(status, ending, resource):
     assert (event.type, event.resource) == (f"workflow_run.{status}", resource)
 
 
+def test_merges_and_reviews_are_named_as_a_webhooks_are():
+    def event(variant, **raw):
+        raw |= {"action": variant.partition(".")[2], "pull_request": {"number": 7}}
+        given = item("1", variant, raw, repoFullName="a/b", number=7)
+        return activations._event(activations.Item(**given), "inbox", "agent:main")
+
+    merge = event("PullRequestEvent.merged")
+    assert (merge.type, merge.made) == ("pull_request.closed", deed("a/b", "#7", "merged"))
+    data = json.loads(merge.data)
+    assert (data["action"], data["pull_request"]) == ("closed", {"number": 7, "merged": True})
+    assert "merged" not in event("PullRequestEvent.closed").data
+    review = event("PullRequestReviewEvent.created", review={"id": 5})
+    assert (review.type, review.made) == ("pull_request_review.submitted", deed("a/b", "review", 5))
+
+
 @pytest.mark.usefixtures("stopped")
 async def test_what_has_no_resource_wakes_the_agent_once(api, outsider, agent, callback):
     note = item(agent, "direct_text_message", {"message": "Lunch?"}, resource="a\nb")
@@ -156,10 +186,37 @@ async def test_items_are_fetched_and_acked_over_a_socket(outsider, add_source, n
 
 
 @pytest.mark.usefixtures("stopped")
+async def test_a_callback_url_gets_only_an_inbox_that_delivers_to_it(
+    api, outsider, agent, inbox, add_source, callback
+):
+    await add_source("agentinbox", address=inbox.url)
+    inbox.items = [item(agent, raw={"message": "For another."})]
+    inbox.targets = [target(f"/api/callbacks/wake/{agent}.another")]
+    await outsider(callback["wake"], activation(agent))
+    assert "1 new item" in (await api.texts(1))[0]
+    await outsider(callback["enqueue"], b"Last")
+    assert (await api.texts(2))[1:] == ["Last"] and inbox.acks == []
+
+
+@pytest.mark.usefixtures("stopped")
+async def test_targets_that_were_given_up_are_resumed_and_caught_up(
+    agent, inbox, add_source, callback, new_events
+):
+    routes = ["/api/hooks/elsewhere/x", f"/api/hooks/{agent}/a%20secret", callback["wake"]]
+    inbox.targets = [target(route, "offline", f"tgt_{n}") for n, route in enumerate(routes)]
+    inbox.items = [item(agent, repoFullName="a/b", number=1)]
+    await add_source("agentinbox", address=inbox.url, secret="a secret")
+    await eventually(lambda: inbox.targets[2]["status"] == "active")
+    assert [one["status"] for one in inbox.targets] == ["offline", "active", "active"]
+    assert [event.resource for event in await eventually(new_events)] == ["github:a/b#1"]
+
+
+@pytest.mark.usefixtures("stopped")
 async def test_an_ack_outlasts_an_outage_and_a_kill(
     shared, api, client, outsider, inbox, add_source, callback
 ):
     await add_source("agentinbox", address=inbox.url)
+    inbox.targets = [target(callback["wake"])]
     inbox.up, inbox.items = False, [item("i1", raw={"message": "Lunch?"})]
     await outsider(callback["wake"], activation("ent_1"))
     assert "1 new item" in (await api.texts(1))[0]

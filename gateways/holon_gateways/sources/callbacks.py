@@ -7,7 +7,8 @@ from holon.text import size
 from holon_bus.bus import now
 from holon_bus.client import Client
 from holon_bus.client.sender import MAX_TEXT_BYTES, Queued
-from holon_gateways.sources import activations, agentinbox, cloudevents, intake, payloads, webhook
+from holon_gateways.sources import agentinbox, cloudevents, intake, payloads, webhook
+from holon_gateways.sources.agentinbox import activations
 from holon_gateways.sources.delivery import Delivery
 
 Mode = Literal["wake", "enqueue"]
@@ -20,7 +21,7 @@ async def take(
     payload, itself = payloads.read(delivery, strict=False), intake.agent_resource(agent_id)
     if isinstance(payload, dict) and payload.get("kind") == activations.KIND:
         source, activation = await _agentinbox(holon), activations.read(payload)
-        events = agentinbox.events_of(source, activation, agent_id)
+        events = activation.events(source, agent_id)
         rates.spend(itself, len(events) or 1)
         accepted = await intake.store(holon, events, agent_id)
         await agentinbox.owe(holon.bus, source, activation, agent_id)

@@ -1,29 +1,31 @@
-"""Deliveries at a source's hook."""
+"""Deliveries at a source's hook, each read by `receive` in the module named for its kind."""
 
 from collections.abc import Callable
+from importlib import import_module
+from typing import get_args
 
 from holon.outside import OutsideEvent
 from holon.records import HolonError
 from holon.sources import Kind, Source
 from holon_bus.client import Client
 from holon_gateways.http.bodies import read_json
-from holon_gateways.sources import activations, agentinbox, intake, webhook
+from holon_gateways.sources import agentinbox, intake
+from holon_gateways.sources.agentinbox import activations
 from holon_gateways.sources.delivery import Delivery
-from holon_gateways.sources.github import webhooks as github
 
-RECEIVERS: dict[Kind, Callable[[Source, Delivery], list[OutsideEvent]]] = {
-    "github": github.receive,
-    "webhook": webhook.receive,
-    "agentinbox": agentinbox.receive,
+_RECEIVERS: dict[Kind, Callable[[Source, Delivery], list[OutsideEvent]]] = {
+    kind: import_module(f"{__package__}.{kind}").receive
+    for kind in get_args(Kind)
+    if kind != "nats"
 }
 
 
 async def take(
     holon: Client, rates: intake.Rates, source: Source, delivery: Delivery
 ) -> intake.Accepted:
-    if source.kind not in RECEIVERS:
+    if source.kind not in _RECEIVERS:
         raise HolonError("not_found", f"{source.name} is a {source.kind} source, with no hook.")
-    events = RECEIVERS[source.kind](source, delivery)
+    events = _RECEIVERS[source.kind](source, delivery)
     # Only now, so that a stranger cannot use up a source's allowance.
     rates.spend(source.name, len(events) or 1)
     accepted = await intake.store(holon, events)

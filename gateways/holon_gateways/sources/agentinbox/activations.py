@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from pydantic import Field, ValidationError
 
@@ -10,13 +10,20 @@ from holon.github import SHA
 from holon.outside import DIGEST_BYTES, OutsideEvent
 from holon.records import HolonError, Record, explain
 from holon.resources import repository_of
-from holon.sources import fill, resource_in
+from holon.sources import Source, fill, resource_in
 from holon.subscriptions import values_at
 from holon_bus.bus import now
 from holon_gateways.sources.github.events import event_of
+from holon_gateways.sources.intake import agent_resource
 from holon_gateways.sources.payloads import as_json
 
-KIND = "agentinbox.activation"
+KIND: Final = "agentinbox.activation"
+_MERGED = "PullRequestEvent.merged"
+_RENAMED = {
+    _MERGED: "pull_request.closed",
+    "PullRequestReviewEvent.created": "pull_request_review.submitted",
+}
+"""It reads GitHub's Events API, where these have other names than in a webhook."""
 _SHOWN = ("title", "name", "author", "reviewState", "conclusion", "headSha", "url", "htmlUrl")
 
 
@@ -54,8 +61,14 @@ class Activation(Inbox):
     newItemCount: int | None = Field(None, ge=0, lt=2**62)
     summary: str | None = None
 
-    def hints(self, source: str, fallback: str) -> list[OutsideEvent]:
+    def events(self, source: Source, agent_id: str = "") -> list[OutsideEvent]:
+        """`agent_id` is the agent at whose callback URL it came."""
+        items = self.item_events(source.name, fallback_resource(self.agentId, agent_id))
+        return items if source.address else items + self.hints(source.name, agent_id)
+
+    def hints(self, source: str, agent_id: str) -> list[OutsideEvent]:
         """Events for the items that it tells of and does not carry."""
+        fallback = fallback_resource(self.agentId, agent_id)
         if self.items or self.entries:
             digests = (entry for entry in self.entries or () if entry.kind != "item")
             return [_digest_event(entry, source, fallback) for entry in digests]
@@ -80,6 +93,10 @@ def read(payload: Any) -> Activation:
         raise HolonError("invalid", text) from None
 
 
+def fallback_resource(inbox: str, agent_id: str) -> str:
+    return agent_resource(agent_id) if agent_id else f"agentinbox:{inbox}"
+
+
 def _event(item: Item, source: str, fallback: str, is_digest: bool = False) -> OutsideEvent:
     about, raw = item.metadata or {}, item.rawPayload
     type = _type(item.eventVariant or "", fill("{status}", about))
@@ -91,6 +108,10 @@ def _event(item: Item, source: str, fallback: str, is_digest: bool = False) -> O
     resources = resources or [resource_in("{resource}", about) or fallback]
     fields = raw if isinstance(raw, dict) else {"payload": raw}
     kind, _, action = type.partition(".")
+    if item.eventVariant in _RENAMED:
+        fields = fields | {"action": action}
+    if item.eventVariant == _MERGED and isinstance(pull := fields.get("pull_request"), dict):
+        fields["pull_request"] = pull | {"merged": True}
     # Its key is not taken: with that, whoever has a callback URL could silence GitHub's own news.
     place = {"action": action, "repository": {"full_name": about.get("repoFullName")}}
     as_webhook = event_of(kind, fields | place, source)
@@ -132,6 +153,8 @@ def _github_resources(about: dict[str, Any], narrow: bool) -> list[str]:
 
 def _type(variant: str, status: str) -> str:
     """As a webhook calls it: `PullRequestEvent.opened` is `pull_request.opened`."""
+    if variant in _RENAMED:
+        return _RENAMED[variant]
     if variant.startswith("workflow_run"):  # It goes on with the workflow's own name.
         return f"workflow_run.{status[:50]}".rstrip(".")
     if named := re.fullmatch(r"([A-Z][A-Za-z]+)Event(\..*)?", variant := variant[:200]):

@@ -1,0 +1,16 @@
+"""AgentInbox, whose activations come to a source's hook or to an agent's callback URL."""
+
+from holon.outside import OutsideEvent
+from holon.sources import Source
+from holon_gateways.http.bodies import read_json
+from holon_gateways.sources.agentinbox import activations
+from holon_gateways.sources.agentinbox.debts import owe, run
+from holon_gateways.sources.delivery import BadSignatureError, Delivery
+
+__all__ = ["owe", "receive", "run"]
+
+
+def receive(source: Source, delivery: Delivery) -> list[OutsideEvent]:
+    if not delivery.holds(source.secret):
+        raise BadSignatureError("The URL does not end in this source's secret.")
+    return activations.read(read_json(delivery.body)).events(source)
