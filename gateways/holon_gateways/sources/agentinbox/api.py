@@ -20,9 +20,9 @@ FAILURES = (httpx.HTTPError, httpx.InvalidURL, HolonError, ValidationError)
 class Target(Record):
     """Where an inbox's activations go. A terminal has no URL."""
 
-    targetId: str
-    status: str = "active"
-    url: str = ""
+    id: str
+    url: str
+    is_offline: bool
 
 
 @contextlib.asynccontextmanager
@@ -57,8 +57,10 @@ class Api:
         reply = await self._http.get(_path(inbox, "targets"))
         if reply.status_code == 404:
             return []
-        listed = Fields(read_json(reply.raise_for_status().content)).each("targets")
-        return [Target.model_validate(one.value) for one in listed]
+        return [
+            Target(id=one["targetId"], url=one["url"], is_offline=one["status"] == "offline")
+            for one in Fields(read_json(reply.raise_for_status().content)).each("targets")
+        ]
 
     async def stalled(self) -> list[str]:
         """The inboxes that have given a target up. This list does not show the targets' URLs."""
@@ -69,7 +71,7 @@ class Api:
         ]
 
     async def resume(self, inbox: str, target: Target) -> None:
-        path = _path(inbox, "targets", target.targetId, "resume")
+        path = _path(inbox, "targets", target.id, "resume")
         (await self._http.post(path, json={})).raise_for_status()
 
     async def _get(self, path: str) -> Any:

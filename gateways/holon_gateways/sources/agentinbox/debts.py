@@ -148,7 +148,7 @@ async def _resume(holon: Client, api: Api, source: Source) -> None:
     for inbox in await api.stalled():
         for target in await api.targets(inbox):
             agent_id = await _owner(holon, source, target)
-            if target.status == "offline" and agent_id is not None:
+            if target.is_offline and agent_id is not None:
                 # It does not tell of what came meanwhile until something more comes.
                 summary = "AgentInbox had stopped delivering. There may be unread items."
                 missed = Activation(kind=KIND, agentId=inbox, summary=summary)
