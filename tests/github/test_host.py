@@ -168,6 +168,13 @@ async def test_own_is_what_the_agent_made_and_not_what_its_account_did(host, bus
     assert found == ["main", "main", "main", None, None]
 
 
+@pytest.mark.parametrize("where", [{}, {"branch": "fix"}])
+async def test_a_write_to_a_file_is_an_own_push(host, bus, github, where):
+    github.deliveries.clear()
+    assert (await host.do(change(github, "PUT", "contents/a.txt", content="YQ==", **where))).ok
+    assert await authors(bus, github.deliveries) == [("push", "main")]
+
+
 async def test_a_clone_is_kept_up_to_date_unless_it_holds_work(host, github, clone):
     assert (clone / "README.md").exists()
     github.commit("main", {"new": "1"})

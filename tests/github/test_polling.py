@@ -14,7 +14,7 @@ from holon.subscriptions import Subscription
 from holon_bus import layout
 from holon_bus.bus import now
 from holon_bus.client import Client
-from holon_gateways.sources.github import polling
+from holon_gateways.sources.github import denials, polling
 from holon_gateways.sources.github.events import event_of
 from holon_workers.router import route_events
 from support.github_story import drained
@@ -234,6 +234,23 @@ async def test_a_subscription_hears_of_new_work_and_backfills_once(rig, github):
     assert not any("other/thing" in path for _, path, _ in github.requests)
 
 
+async def test_a_strangers_public_repositories_are_polled_with_a_token_too(rig, github):
+    github.member_of, github.public = [], [github.name]
+    await rig.subscribe("github:acme/*#*")
+    number = github.open_issue()
+    rig.poll()
+    await rig.looked("direction=desc&per_page=100")
+    assert [e.resource for e in await eventually(rig.events)] == [github.resource(number)]
+
+
+@pytest.mark.parametrize("pattern", ["github:acme/web*#*", "github:nobody/*"])
+async def test_a_pattern_that_fits_no_repository_is_told(rig, pattern):
+    await rig.subscribe(pattern)
+    rig.poll()
+    (told,) = await eventually(rig.notices)
+    assert pattern in told and "lists no such repository" in told
+
+
 async def test_one_of_two_pollers_works_and_the_other_takes_over(rig, github, pull, monkeypatch):
     working, keep_up = [], polling.Poller.keep_up
 
@@ -269,17 +286,44 @@ async def test_it_waits_out_a_rate_limit(rig, github, pull, how):
     assert await eventually(rig.types) == ["issue_comment.created"]
 
 
-async def test_what_cannot_be_read_is_told_once_and_taken_back(rig, github, pull):
-    github.intercept = lambda _, path: (403, {}, {}) if path.endswith("/check-runs") else None
-    await rig.follow(github.resource(99))
+def deny_checks(_, path):
+    return (403, {}, {}) if "/check-" in path else None
+
+
+async def test_what_cannot_be_read_is_told_once_and_taken_back(rig, github, pull, monkeypatch):
+    github.intercept = deny_checks
     await rig.looked()
+    with github.long_ago():
+        second = github.open_pull("second")
+    for number in (second, 99):
+        await rig.follow(github.resource(number))
+    await rig.looked(f"{github.heads['second']}/status?per_page=100")
     await rig.looked("/issues/99")
-    told = sorted(await rig.notices())
-    assert len(told) == 2 and "may not read check_run" in told[0] and "404" in told[1]
+    checks, missing = await rig.notices()
+    assert "may not read its checks" in checks and "404" in missing
+    assert [status for _, _, status in github.requests].count(403) == 1
+    github.check(github.heads["second"])
     github.intercept = lambda *_: None
+    monkeypatch.setattr(denials, "AGAIN_SECONDS", 0)
     await rig.bus.routes.drop(DropRoute(follow_id="f", resource=github.resource(99)))
 
     async def taken_back():
-        return (await rig.notices())[2:] == [None, None]
+        return (await rig.notices())[2:4] == [None, None]
+
+    await eventually(taken_back)
+    assert await eventually(rig.types) == ["check_run.completed"]
+
+
+async def test_a_denial_is_not_told_again_after_a_restart_and_ends_with_the_work(rig, github, pull):
+    github.intercept = deny_checks
+    await rig.looked()
+    await rig.stop()
+    rig.poll()
+    await rig.looked()
+    assert len(await rig.notices()) == 1
+    await rig.bus.routes.drop(DropRoute(follow_id="f", resource=github.resource(pull)))
+
+    async def taken_back():
+        return (await rig.notices())[1:] == [None]
 
     await eventually(taken_back)

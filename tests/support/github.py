@@ -46,6 +46,8 @@ class GitHub:
         self.store = self.root / f"{name}.git"
         self.token = f"ghp_{uuid.uuid4().hex}"
         self.issues, self.lists, self.heads = {}, {}, {}
+        self.member_of, self.public = [name], []
+        """The repositories in the token's own list, and in their owner's."""
         self.requests = []
         """(method, path with query, status) of each, and `authorizations` their headers."""
         self.authorizations = []

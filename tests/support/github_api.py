@@ -86,6 +86,9 @@ def _change(github, method, parts, body):
             return 200, github.issues[number]
         case "POST", "pulls" if body["head"] in github.heads:
             return 201, github.issues[github.open_pull(body.pop("head"), **body)]
+        case "PUT", "contents", name:
+            files = {name: base64.b64decode(body["content"]).decode()}
+            return 201, {"commit": {"sha": github.commit(body.get("branch", "main"), files)}}
         case "PUT", "pulls", number, "merge":
             if github.issues[number]["state"] != "open":
                 return 405, {"message": "It is not open."}
@@ -146,7 +149,9 @@ class _Handler(BaseHTTPRequestHandler):
             return 200, {}, {"data": {"asked": json.loads(body)["query"]}}
         fields, (status, data) = dict(parse_qsl(query)), NOT_FOUND
         if path == "/user/repos":
-            status, data = 200, [{"full_name": github.name}, {"full_name": "other/thing"}]
+            status, data = 200, [{"full_name": name} for name in (*github.member_of, "other/thing")]
+        elif path == f"/users/{github.name.partition('/')[0]}/repos":
+            status, data = 200, [{"full_name": name} for name in github.public]
         elif found := re.fullmatch(rf"/repos/{re.escape(github.name)}(/.*)?", path, re.IGNORECASE):
             names = map(unquote, (found[1] or "").split("/")[1:])
             parts = [int(name) if name.isdigit() and len(name) < 7 else name for name in names]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from holon.records import Record, derive_id
 from holon_bus.github.api import MAX_PAGES, PAGE, entries, first_page
+from holon_gateways.sources.github import denials
 from holon_gateways.sources.github.events import is_finished
 from holon_gateways.sources.github.fields import Fields
 from holon_gateways.sources.github.pacing import PacedApi
@@ -26,6 +27,11 @@ class Feed:
     again: str = ""
     endless: bool = False
     """It is newest first, and is read only as far as it is new."""
+
+    @property
+    def part(self) -> str:
+        """What a token may read, or not, as a whole."""
+        return denials.CHECKS if self.kind.startswith("check_") else f"{self.kind} events"
 
 
 COMMENTS = Feed(

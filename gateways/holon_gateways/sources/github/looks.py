@@ -7,6 +7,7 @@ import contextlib
 import json
 import re
 from collections.abc import AsyncGenerator, Sequence
+from functools import partial
 from urllib.parse import quote
 
 from holon.github import SHA, is_repository
@@ -57,10 +58,8 @@ class Look:
         self._old = self._new = Cursor(target=resource, since=since)
         self._issue: Fields | None = None
         self._found = False
-        self._refused: list[str] = []
 
-    async def take(self) -> list[str]:
-        """Returns the kinds of event that the token may not read."""
+    async def take(self) -> None:
         bucket = Bucket(self._bus.connection, self._bus.codec, "polling", Cursor)
         stored = await bucket.get(cursor_key(self._resource))
         self._old = stored or self._old
@@ -75,7 +74,6 @@ class Look:
             await self._read(feeds.REPOSITORY, "")
         if self._new != stored:
             await bucket.put(cursor_key(self._resource), self._new)
-        return self._refused
 
     async def _commit(self) -> str:
         if not (sha := self._old.facets.get("head")):
@@ -132,13 +130,9 @@ class Look:
             self._event(issue, action="opened", sender=issue.at("user").value)
         )
         with contextlib.suppress(Refused):
-            for entry in map(
-                Fields, await self._api.all(f"{self._base}/issues/{self._name}/events")
-            ):
-                if self._is_news(entry, "created_at") and (
-                    f := facets.named(entry["event"], entry)
-                ):
-                    changed.add(f)
+            history = await self._api.all(f"{self._base}/issues/{self._name}/events")
+            news = (one for one in map(Fields, history) if self._is_news(one, "created_at"))
+            changed.update(filter(None, (facets.named(one["event"], one) for one in news)))
         if issue["head.sha"] and not is_unheard_of and await self._was_pushed(issue):
             changed.add("head")
         return changed
@@ -192,13 +186,14 @@ class Look:
                 old = Listing(since=self._since)
             # Checks go unwatched on a quiet PR, and what ended then is no news to a later follower.
             floor = self._since - _LATE_CHECK_SECONDS if feed.kind in CI else 0
+            read = partial(feeds.read, self._api, feed, target, old, max(old.since, floor))
             try:
-                news, old = await feeds.read(self._api, feed, target, old, max(old.since, floor))
+                found = await self._api.denials.attempt(self._repository, feed.part, read)
             except Refused as refusal:
                 if refusal.status == 401:
                     raise
-                self._refused += [feed.kind] if refusal.status == 403 else []
-                news = []
+                found = None
+            news, old = found or ([], old)
             for action, entry in news:
                 await self._store(await self._entry(feed, action, entry, name))
             self._new = self._new.but(listings=self._new.listings | {target: old})

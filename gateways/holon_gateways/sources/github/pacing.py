@@ -15,6 +15,7 @@ from holon_bus.github.api import (
     until_reset,
 )
 from holon_bus.github.token import how_to_set
+from holon_gateways.sources.github.denials import Denials
 
 AGENTS_SHARE = 0.1
 AFTER_REFUSAL_SECONDS = 300
@@ -27,6 +28,9 @@ class PacedApi(Api):
     ahead: float = 0
     """How far GitHub's clock is ahead of ours."""
     _not_before: float = 0
+
+    def __post_init__(self) -> None:
+        self.denials = Denials(self.bus)
 
     async def send(
         self, method: str, target: str, body: str | None = None, etag: str | None = None

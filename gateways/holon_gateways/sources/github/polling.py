@@ -37,6 +37,7 @@ _OUTAGE = "github-outage"
 _POLLED = re.compile(r"github:[^#@]+(#[1-9][0-9]{0,11}|@[0-9a-f]{7,64})?")
 
 Interest = Followers | Subscription
+Take = Callable[[], Awaitable[None]]
 
 
 class Kept(Record):
@@ -136,6 +137,9 @@ class Poller:
         self._swept = False
         for name in gone:
             await notices.tell(self._bus, name, None)
+        if self._api:
+            named = (one.resource.removeprefix("github:") for one in wanted.values())
+            await self._api.denials.keep_only([re.split("[#@]", name)[0] for name in named])
         patterns = [one.resource for one in wanted.values() if isinstance(one, Subscription)]
         bucket = Bucket(self._bus.connection, self._bus.codec, "polling", Kept)
         for kept in await bucket.under("cursors"):
@@ -145,7 +149,7 @@ class Poller:
         self._swept = True
 
     async def _poll(self, api: PacedApi, name: str, interest: Interest) -> None:
-        take: Callable[[], Awaitable[list[str]]] | None = None
+        take: Take | None = None
         lane = self._lanes[0]
         while True:
             try:
@@ -159,24 +163,21 @@ class Poller:
             lane = self._lanes[1]
             await asyncio.sleep(api.settings.poll_seconds)
 
-    async def _plan(self, api: PacedApi, interest: Interest) -> Callable[[], Awaitable[list[str]]]:
+    async def _plan(self, api: PacedApi, interest: Interest) -> Take:
         if isinstance(interest, Subscription):
             return Survey(api, interest, partial(self._look, api)).take
         since = min([await _began(self._bus, route) for route in interest.routes])
         return partial(self._look, api, interest.resource, since)
 
-    async def _look(self, api: PacedApi, resource: str, since: float) -> list[str]:
+    async def _look(self, api: PacedApi, resource: str, since: float) -> None:
         async with self._locks.setdefault(resource, asyncio.Lock()):
-            return await Look(api, repository_of(resource) or "", resource, since).take()
+            await Look(api, repository_of(resource) or "", resource, since).take()
 
-    async def _report(
-        self, api: PacedApi, name: str, resource: str, take: Callable[[], Awaitable[list[str]]]
-    ) -> None:
+    async def _report(self, api: PacedApi, name: str, resource: str, take: Take) -> None:
         """Work that polling cannot wake would otherwise wait unseen."""
         text = None
         try:
-            if kinds := ", ".join(sorted(set(await take()))):
-                text = f"Polling {resource} misses some events: the token may not read {kinds}."
+            await take()
         except NoAnswer:
             if time.monotonic() - self._heard_at > OUTAGE_SECONDS:
                 text = f"{api.settings.api_url} has not answered for half an hour. Polling goes on."
@@ -189,7 +190,7 @@ class Poller:
                 "Check its name and the token's access." if api.token else how_to_set(api.settings)
             )
             text = f"{resource} cannot be polled, so only a webhook brings its events. "
-            text += f"GitHub answered {refusal.status}. {hint}"
+            text += f"{refusal.error} {hint}"
         self._heard_at = time.monotonic()
         await notices.tell(self._bus, _OUTAGE, None)
         await notices.tell(self._bus, name, text)

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from holon.github import is_repository
 from holon.records import Record
@@ -23,7 +24,7 @@ _CHECKS_SECONDS = 86_400
 _REPOSITORIES_SECONDS = 600
 _PATTERN = re.compile(r"github:([\w-]+/[\w.*-]+)([#@].*)?", re.ASCII)
 
-LookAt = Callable[[str, float], Awaitable[list[str]]]
+LookAt = Callable[[str, float], Awaitable[None]]
 
 
 class Area(Record):
@@ -54,22 +55,20 @@ class Survey:
         wants_checks = any(fits(subscription.type, type) for type in types)
         self._keeps = _CHECKS_SECONDS if wants_checks else _OVERLAP_SECONDS
 
-    async def take(self) -> list[str]:
-        """Returns the kinds of event that the token may not read."""
-        pattern, refused = self._subscription.resource, []
+    async def take(self) -> None:
+        pattern = self._subscription.resource
         if self._rest.startswith("@") and "*" not in pattern:
             return await self._look_at(pattern, self._since)
         for repository in await self._repositories():
             if fits(pattern, f"github:{repository}"):
-                refused += await self._look_at(f"github:{repository}", self._since)
+                await self._look_at(f"github:{repository}", self._since)
             for area in self._areas():
+                read = partial(self._area, repository, area)
                 try:
-                    refused += await self._area(repository, area)
+                    await self._api.denials.attempt(repository, area, read)
                 except Refused as refusal:
-                    if refusal.status == 401 or (area == "pulls" and refusal.status != 403):
+                    if refusal.status == 401 or area == "pulls":  # Issues can be turned off.
                         raise
-                    refused += [area] if refusal.status == 403 else []
-        return refused
 
     def _areas(self) -> list[str]:
         if not (self._rest or self._names.endswith("*")):
@@ -81,15 +80,25 @@ class Survey:
         if "*" not in self._names:
             return [self._names]
         if time.time() - self._listed[0] > _REPOSITORIES_SECONDS:
-            owner = self._names.partition("/")[0]
-            path = "/user/repos" if self._api.token else f"/users/{owner}/repos"
-            listed = map(Fields, await self._api.all(path, "sort=pushed", pages=10))
-            names = [one["full_name"].lower() for one in listed if not one["archived"]]
-            names = [name for name in names if is_repository(name) and fits(self._names, name)]
-            self._listed = time.time(), names[:MAX_REPOSITORIES]
+            self._listed = time.time(), await self._matching()
+        if not self._listed[1]:
+            raise Refused(404, "GitHub lists no such repository.")
         return self._listed[1]
 
-    async def _area(self, repository: str, area: str) -> list[str]:
+    async def _matching(self) -> list[str]:
+        """The token's list lacks a stranger's repositories, and the owner's the private ones."""
+        paths, listed = [f"/users/{self._names.partition('/')[0]}/repos"], list[Fields]()
+        for path in [*paths, "/user/repos"] if self._api.token else paths:
+            try:
+                listed += map(Fields, await self._api.all(path, "sort=pushed", pages=10))
+            except Refused as refusal:
+                if refusal.status == 401:
+                    raise
+        listed.sort(key=lambda one: one["pushed_at"], reverse=True)
+        names = dict.fromkeys(one["full_name"].lower() for one in listed if not one["archived"])
+        return [n for n in names if is_repository(n) and fits(self._names, n)][:MAX_REPOSITORIES]
+
+    async def _area(self, repository: str, area: str) -> None:
         target, path = f"{self._subscription.id} {repository} {area}", f"/repos/{repository}/{area}"
         old = await self._bucket.get(cursor_key(target)) or Area(target=target)
         if self._subscription.backfill and not old.backfilled:
@@ -97,12 +106,12 @@ class Survey:
             await self._bucket.put(cursor_key(target), old := old.but(backfilled=True))
         since = max(self._since, old.newest - self._api.ahead - _OVERLAP_SECONDS)
         changed, etag = await self._changed(path, old.etag, since)
-        stamps, refused = old.recent | changed, []
+        stamps = old.recent | changed
         for number in sorted(stamps, key=stamps.__getitem__):
             resource = f"github:{repository}#{number}"
             if self._rest.startswith("@") or fits(self._subscription.resource, resource):
                 try:
-                    refused += await self._look_at(resource, since)
+                    await self._look_at(resource, since)
                 except Refused as refusal:
                     if refusal.status not in (404, 410):  # It was deleted, or moved.
                         raise
@@ -111,7 +120,6 @@ class Survey:
         new = old.but(etag=etag, newest=max([old.newest, *changed.values()]), recent=recent)
         if new != old:
             await self._bucket.put(cursor_key(target), new)
-        return refused
 
     async def _changed(
         self, path: str, etag: str | None, since: float

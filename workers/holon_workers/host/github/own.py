@@ -55,7 +55,8 @@ async def deeds(api: Api, method: str, path: str, sent: Json, answer: Any) -> li
             things = [(f"#{rest.split('/')[2]}", "merged")]
             things += [("push", pull.get("base", {}).get("ref"), made.get("sha"))]
         case "PUT" | "DELETE", "contents", *_:
-            things = [("push", sent.get("branch"), made.get("commit", {}).get("sha"))]
+            branch = sent.get("branch") or (await _as_it_is(api, repository)).get("default_branch")
+            things = [("push", branch, made.get("commit", {}).get("sha"))]
         case _, "issues" | "pulls", "N", *more if more[:1] != ["reviews"]:
             removed = {"labels": [rest.split("/", 4)[4]]} if more[1:] else {}
             now = await _as_it_is(api, repository, rest)
@@ -63,8 +64,8 @@ async def deeds(api: Api, method: str, path: str, sent: Json, answer: Any) -> li
     return [deed(repository, *thing) for thing in things]
 
 
-async def _as_it_is(api: Api, repository: str, rest: str) -> Json:
-    """The PR or issue. If it cannot be read, the agent at worst hears of its own change."""
+async def _as_it_is(api: Api, repository: str, rest: str = "") -> Json:
+    """The PR, issue or repository. Without it, the agent at worst hears of its own change."""
     with contextlib.suppress(HolonError):
         return dict(await api.get(f"/repos/{repository}{'/'.join(rest.split('/')[:3])}"))
     return {}
