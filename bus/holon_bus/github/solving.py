@@ -8,11 +8,14 @@ from urllib.parse import quote, urlsplit
 from holon.github import ReadGitHub, repository_name
 from holon.inputs import WorkFields
 from holon.jobs import Read
+from holon.policy import Policy, Rule
 from holon.records import HolonError, Record
 from holon.settings import GitHubSettings
 from holon_bus.client import Client
 from holon_bus.github.token import git_url, how_to_set
 
+TEMPLATE = "holon-github-solve"
+_BRANCH = "holon/issue-"
 _NUMBER = r"(?P<number>[1-9][0-9]{0,11})"
 _ISSUE_FORMS = (
     rf"(?P<repository>[^#\s]*?)#?(?<![^#]){_NUMBER}",
@@ -76,9 +79,14 @@ async def solve(
         repository=repository,
         number=number,
         base=base,
-        branch=f"holon/issue-{number}",
+        branch=f"{_BRANCH}{number}",
         ending=_ENDINGS[follow],
     )
+    if agent.template == TEMPLATE:
+        view = await holon.agents.policy(agent_id)
+        policy = Policy(**{name: getattr(view, name) for name in Policy.model_fields})
+        if (wider := allow_pushes(policy, repository)) != policy:
+            await holon.agents.set_policy(agent_id, wider)
     fields = WorkFields(objective=objective.strip())
     clone = None if workspace else repository
     item = await holon.work.create(agent_id, fields, workspace, clone=clone)
@@ -87,6 +95,16 @@ async def solve(
     return Solving(
         agent_id=agent_id, work_item_id=item.id, resource=resource, message_id=message_id
     )
+
+
+def allow_pushes(policy: Policy, repository: str) -> Policy:
+    """Just before the template's rule that asks, so that an operator's own rules still decide."""
+    asking, rules = Rule(tool="GitPush", action="ask"), policy.rules
+    if asking not in rules:
+        return policy
+    matches = (f"{force}{repository} {_BRANCH}*" for force in ("", "force "))
+    wanted, at = (asking.but(match=match, action="allow") for match in matches), rules.index(asking)
+    return policy.but(rules=(*rules[:at], *(r for r in wanted if r not in rules), *rules[at:]))
 
 
 def locate(issue: str, repo: str | None, settings: GitHubSettings) -> tuple[str, int]:
