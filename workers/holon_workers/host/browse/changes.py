@@ -31,6 +31,9 @@ async def changes(place: Place, wish: ShowChanges) -> Changes:
         against = "This is no git repository, so the files that its tools wrote are shown whole."
     else:
         patch, against = await _from_git(git, wish)
+    # Git says "no" to everything in a worktree that was tidied away meanwhile.
+    if not await asyncio.to_thread(git.directory.is_dir):
+        raise HolonError("unavailable", f"{git.directory} has just been removed.")
     patch = await asyncio.to_thread(place.secrets.mask, patch)
     return Changes(patch=patch[:MAX_PATCH], against=against, cut=len(patch) > MAX_PATCH)
 

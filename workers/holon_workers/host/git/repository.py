@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 import signal
 from collections.abc import AsyncIterator
@@ -19,15 +20,24 @@ from holon_workers.host.paths import Place
 from holon_workers.host.sandbox.wrapping import Wrapped, wrapped
 
 SECONDS = 600
+STARTS = 3
 _ELSEWHERE = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_NAMESPACE")
 _NO_PROMPTS = {"GIT_ASKPASS": "", "SSH_ASKPASS_REQUIRE": "never", "GCM_INTERACTIVE": "never"}
 # Hooks and background helpers are programs that nobody asked to run.
 _CONFIG = ("core.hooksPath=/dev/null", "core.fsmonitor=", "gc.auto=0", "core.quotePath=false")
+_SANDBOX_FAULT = re.compile(r"bwrap: .*|.*, so nothing was run\.")
 
 
 class GitError(HolonError):
     def __init__(self, text: str) -> None:
         super().__init__("unavailable", text)
+
+
+class NotStarted(HolonError):
+    """It is no `GitError`, so that it is never taken for git's answer."""
+
+    def __init__(self, cause: object) -> None:
+        super().__init__("unavailable", f"The sandbox could not start git: {cause}")
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,20 @@ class Git:
         stdout: IO[bytes] | None = None,
     ) -> str:
         """Its output. Every git process starts here. This one may also write to `opened`."""
+        # The sandbox mounts all the agent's checkouts, and fails if one is tidied away meanwhile.
+        for _ in range(STARTS - 1):
+            with contextlib.suppress(NotStarted, FileNotFoundError):
+                return await self._once(args, seconds, opened, stdin, stdout)
+        return await self._once(args, seconds, opened, stdin, stdout)
+
+    async def _once(
+        self,
+        args: tuple[str, ...],
+        seconds: float,
+        opened: tuple[Path, ...],
+        stdin: IO[bytes] | None,
+        stdout: IO[bytes] | None,
+    ) -> str:
         with contextlib.ExitStack() as stack:
             env, inside = await asyncio.to_thread(self._prepare, stack, args, opened)
             process = await asyncio.create_subprocess_exec(
@@ -91,6 +115,8 @@ class Git:
                     os.killpg(process.pid, signal.SIGKILL)
         if process.returncode:
             said = clip(err.decode(errors="replace").strip(), 1000)
+            if _SANDBOX_FAULT.fullmatch(said):
+                raise NotStarted(said)
             raise GitError(f"git {args[0]} failed: {said or process.returncode}")
         return os.fsdecode(out or b"").removesuffix("\n")
 
