@@ -289,6 +289,19 @@ async def test_a_call_that_may_have_run_is_not_said_to_have_failed(
         await listed(host)
 
 
+async def test_a_400_for_a_forgotten_session_has_the_next_call_work(host, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    set_profile(host.home, "sums", KEY)
+    async with http_server("mcp", instead=(instead := [])) as port:
+        key = {"X-Key": "{credential:sums}"}
+        server = McpServer(name="sums", url=f"http://127.0.0.1:{port}/mcp", headers=key)
+        assert body(await call(host, server, "add", a=1, b=2)) == 3
+        instead += [(400, b"")] * 2  # To the call, and to whatever comes next in that session.
+        assert "HTTP 400" in (await call(host, server, "add", a=1, b=2)).text
+        assert body(await call(host, server, "add", a=2, b=2)) == 4
+        await listed(host)
+
+
 async def test_a_server_ends_when_its_worker_is_killed(host):
     start = (
         "import os, subprocess, sys; subprocess.run("

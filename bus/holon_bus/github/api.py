@@ -117,9 +117,7 @@ class Api:
             await notices.tell(self.bus, notices.TOKEN, text)
             raise Refused(401, text)
         if self.token:
-            with contextlib.suppress(
-                HolonError
-            ):  # The answer counts, whether or not the bus is up.
+            with contextlib.suppress(HolonError):  # The answer counts even if the bus is away.
                 await notices.tell(self.bus, notices.TOKEN, None)
         return reply
 

@@ -9,11 +9,12 @@ from pydantic import ValidationError
 
 from holon.jobs import Ending, Outcome, ReadOutput, RunCommand, SendInput
 from holon.records import HolonError
+from holon.text import clip
 from holon_workers.host import output
-from holon_workers.host.failures import EXPECTED, clip, failure, masked
+from holon_workers.host.failures import EXPECTED, failure, masked
 from holon_workers.host.launch import launch
 from holon_workers.host.once import Begin
-from holon_workers.host.paths import Place, folder_name
+from holon_workers.host.paths import Place
 from holon_workers.host.spool import Spool
 from holon_workers.host.supervisor import GRACE, Tree, sync_folder
 
@@ -29,7 +30,7 @@ class Command:
 
     def __init__(self, place: Place, task_id: str) -> None:
         self._place, self._id = place, task_id
-        self._spool = Spool(place.home.path / "spool" / folder_name(task_id), place.secrets)
+        self._spool = Spool.of(place, task_id)
         # Named for the agent, because a task that has not started has no owner to check against.
         self._stop = f"stop.{place.agent_id}"
 

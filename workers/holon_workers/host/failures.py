@@ -2,6 +2,8 @@
 
 from holon.jobs import RESULT_CHARS, Outcome
 from holon.records import HolonError
+from holon.text import clip
+from holon_workers.host.files.encoding import shown
 from holon_workers.host.paths import Place
 
 EXPECTED = (HolonError, OSError, UnicodeError)
@@ -12,7 +14,7 @@ def failure(error: Exception) -> Outcome:
     text = str(error)
     if isinstance(error, OSError) and error.strerror:
         text = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
-    return Outcome(ok=False, text=clip(text))
+    return Outcome(ok=False, text=_sendable(text))
 
 
 def masked(place: Place, outcome: Outcome) -> Outcome:
@@ -22,17 +24,13 @@ def masked(place: Place, outcome: Outcome) -> Outcome:
         [outcome.text, outcome.changed, outcome.data, output and output.text]
     )
     return outcome.but(
-        text=clip(text),
-        changed=tuple(map(clip, changed)),
+        text=_sendable(text),
+        changed=tuple(map(_sendable, changed)),
         data=data,
         output=output and output.but(text=printed),
     )
 
 
-def clip(text: str, limit: int = RESULT_CHARS) -> str:
-    """Valid UTF-8 of at most `limit` bytes. The end stays, since that is where the advice is."""
-    data = text.encode(errors="replace")
-    if len(data) > limit:
-        half = limit // 2 - 20
-        data = data[:half] + b"\n[... cut ...]\n" + data[-half:]
-    return data.decode(errors="ignore")
+def _sendable(text: str) -> str:
+    """A file's name can hold bytes that are no text."""
+    return clip(shown(text), RESULT_CHARS)

@@ -4,6 +4,8 @@ Such a part is a module with `serve(bus, home, host)`, an async context manager 
 `Handlers`. A handler reports bad input by raising one of `failures.EXPECTED`.
 """
 
+import asyncio
+import importlib
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,3 +26,8 @@ class Handlers:
 
     def __or__(self, other: "Handlers") -> "Handlers":
         return Handlers({**self.actions, **other.actions}, {**self.queries, **other.queries})
+
+
+async def load(module: str) -> Any:
+    """On first use and off the loop, for what is slow to import and most hosts never need."""
+    return await asyncio.to_thread(importlib.import_module, module)

@@ -9,6 +9,7 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from holon.jobs import RESULT_CHARS, Ending, Output
+from holon_bus.masking import Secrets
 from holon_workers.host.spool import RECHECK, Spool, readable
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,13 @@ UNFINISHED = re.compile(
 def plain(data: bytes) -> str:
     text = ESCAPE.sub("", data.decode(errors="replace"))
     return re.sub(r"\r{1,2}\n|\r", "\n", text).replace("\0", "\ufffd")
+
+
+def coloured(data: bytes, secrets: Secrets | None) -> str:
+    """For people. A colour inside a secret, as grep puts there, hides it only from the mask."""
+    if secrets and (masked := secrets.mask(bare := plain(data))) != bare:
+        return str(masked)
+    return data.decode(errors="replace")
 
 
 def whole(data: bytes) -> bytes:
@@ -138,9 +146,5 @@ class Relay:
     def _take(self, start: int, data: bytes) -> str:
         data, skipped = whole(data), start - self._offset
         self._offset = start + len(data)
-        text = data.decode(errors="replace")
-        # A colour inside a secret, as grep puts there, hides it from the mask but not from view.
-        if "\x1b" in text and (secrets := self._spool.secrets):
-            bare = plain(data)
-            text = text if (masked := secrets.mask(bare)) == bare else masked
+        text = coloured(data, self._spool.secrets)
         return f"\n[... {skipped} bytes ...]\n" + text.lstrip("\ufffd") if skipped else text

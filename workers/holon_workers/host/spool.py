@@ -28,6 +28,7 @@ import psutil
 from holon.jobs import Ending
 from holon.records import Record
 from holon_bus.masking import Secrets
+from holon_workers.host.paths import Place, folder_name
 from holon_workers.host.supervisor import LEFT_RUNNING, processes, record
 
 RECHECK = 60.0 if sys.platform == "linux" else 5.0
@@ -48,6 +49,10 @@ class End(Record):
 class Spool:
     path: Path
     secrets: Secrets | None = None
+
+    @classmethod
+    def of(cls, place: Place, task_id: str) -> "Spool":
+        return cls(place.home.path / "spool" / folder_name(task_id), place.secrets)
 
     def has(self, name: str) -> bool:
         return (self.path / name).exists()

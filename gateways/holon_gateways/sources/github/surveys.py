@@ -58,7 +58,8 @@ class Survey:
     async def take(self) -> None:
         pattern = self._subscription.resource
         if self._rest.startswith("@") and "*" not in pattern:
-            return await self._look_at(pattern, self._since)
+            await self._look_at(pattern, self._since)
+            return
         for repository in await self._repositories():
             if fits(pattern, f"github:{repository}"):
                 await self._look_at(f"github:{repository}", self._since)

@@ -50,7 +50,7 @@ async def answer(home: Home, request: Request) -> Answer:
 
 
 def _output(place: Place, wish: ShowOutput) -> RawOutput:
-    spool = Spool(place.home.path / "spool" / folder_name(wish.task_id), place.secrets)
+    spool = Spool.of(place, wish.task_id)
     total = spool.total()
     end = min(wish.before or total, total)
     # The nearest kept stretch, in case the middle of the output was dropped.
@@ -59,10 +59,7 @@ def _output(place: Place, wish: ShowOutput) -> RawOutput:
     wanted = max(end - OUTPUT_BYTES, 0) // (OUTPUT_BYTES // 2) * (OUTPUT_BYTES // 2)
     start, data = spool.output(wanted, end - wanted)
     data = output.UNFINISHED.sub(b"", output.whole(data[: max(end - start, 0)]))
-    # A colour inside a secret hides it from the mask, but not from view.
-    masked = place.secrets.mask(bare := output.plain(data))
-    text = data.decode(errors="replace") if masked == bare else masked
-    return RawOutput(text=text, start=start, end=end, total=total)
+    return RawOutput(text=output.coloured(data, place.secrets), start=start, end=end, total=total)
 
 
 def _facts(home: Home) -> HostFacts:

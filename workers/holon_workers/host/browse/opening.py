@@ -35,9 +35,7 @@ def open_path(place: Place, name: str) -> Opened:
         return found.but(data=data, size=status.st_size)
     names, entries = sorted(direct.names(path), key=str.casefold), []
     for one in names[:MAX_ENTRIES]:
-        with contextlib.suppress(
-            OSError, ValueError, OverflowError
-        ):  # It has just gone, or is odd.
+        with contextlib.suppress(OSError, ValueError, OverflowError):  # It is gone, or odd.
             entries.append(_entry(one, direct.call(os.lstat, path / one)))
     entries.sort(key=lambda entry: entry.kind != "folder")
     return found.but(entries=tuple(entries), size=len(names))

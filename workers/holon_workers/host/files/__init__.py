@@ -1,1 +1,1 @@
-"""The file tools. Only `disk` and `reading` touch the disk; the rest is pure."""
+"""The file tools. `direct`, `disk`, `reading` and `redo` touch the disk; the rest is pure."""

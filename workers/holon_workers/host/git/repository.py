@@ -103,22 +103,17 @@ class Git:
                 pass_fds=inside.descriptors + (() if self.lock is None else (self.lock,)),
             )
         try:
-            out, err = await asyncio.wait_for(process.communicate(), seconds)
-        except TimeoutError:
-            raise GitError(f"git {args[0]} did not finish in {seconds:g} s.") from None
+            out, err = await output_of(process, f"git {args[0]}", seconds)
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                if process.returncode is None:
-                    os.killpg(process.pid, signal.SIGTERM)
-                    await process.wait()
-                elif inside.has_init:  # Nothing that a filter started keeps what was opened.
+            if inside.has_init:  # Nothing that a filter started keeps what was opened.
+                with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
         if process.returncode:
-            said = clip(err.decode(errors="replace").strip(), 1000)
+            said = clip(err.strip(), 1000)
             if _SANDBOX_FAULT.fullmatch(said):
                 raise NotStarted(said)
             raise GitError(f"git {args[0]} failed: {said or process.returncode}")
-        return os.fsdecode(out or b"").removesuffix("\n")
+        return out.removesuffix("\n")
 
     def _prepare(
         self, stack: contextlib.ExitStack, args: tuple[str, ...], opened: tuple[Path, ...]
@@ -188,6 +183,22 @@ class Git:
                 yield replace(self, lock=file.fileno())
             finally:
                 fcntl.flock(file, fcntl.LOCK_UN)
+
+
+async def output_of(
+    process: asyncio.subprocess.Process, name: str, seconds: float = SECONDS
+) -> tuple[str, str]:
+    """Its stdout and stderr. It leads a session, which is ended if the wait is cut short."""
+    try:
+        out, err = await asyncio.wait_for(process.communicate(), seconds)
+    except TimeoutError:
+        raise GitError(f"{name} did not finish in {seconds:g} s.") from None
+    finally:
+        if process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
+            await process.wait()
+    return os.fsdecode(out or b""), err.decode(errors="replace")
 
 
 def worktrees_folder(place: Place) -> Path:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import importlib
 import os
 import time
 from collections.abc import AsyncIterator
@@ -17,7 +16,7 @@ from holon_bus.config_files import CREDENTIALS
 from holon_bus.github.token import VARIABLES, Token, Tokens, how_to_set
 from holon_bus.home import Home, stamp
 from holon_bus.masking import Secrets, secrets_of
-from holon_workers.host.handlers import Handlers
+from holon_workers.host.handlers import Handlers, load
 from holon_workers.host.once import Begin
 from holon_workers.host.paths import Place
 
@@ -90,8 +89,7 @@ class _Access:
 
     async def _api(self) -> "Api":
         async with self._loading:
-            # On first use and off the loop, since it brings httpx.
-            self._calls = await asyncio.to_thread(importlib.import_module, f"{__name__}.calls")
+            self._calls = await load(f"{__name__}.calls")
             from holon_bus.github.api import Api, http_client
 
             self.http = self.http or await http_client()

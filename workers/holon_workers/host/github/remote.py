@@ -8,19 +8,18 @@ import asyncio
 import contextlib
 import os
 import shutil
-import signal
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
-from holon.records import HolonError, derive_id
+from holon.records import derive_id
 from holon.text import clip
 from holon_bus.github import notices
 from holon_bus.github.api import Api
 from holon_bus.github.token import git_url, how_to_set
 from holon_bus.home import Home
-from holon_workers.host.git.repository import SECONDS, GitError
+from holon_workers.host.git.repository import GitError, output_of
 from holon_workers.host.once import locked
 
 _INHERITED = ("PATH", "GIT_EXEC_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR")
@@ -152,13 +151,5 @@ async def _git(
         start_new_session=True,
         pass_fds=inherited,
     )
-    try:
-        out, err = await asyncio.wait_for(process.communicate(), SECONDS)
-    except TimeoutError:
-        raise HolonError("unavailable", f"git did not finish in {SECONDS} s.") from None
-    finally:
-        if process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGTERM)
-            await process.wait()
-    return process.returncode, os.fsdecode(out or b""), err.decode(errors="replace")
+    out, err = await output_of(process, "git")
+    return process.returncode, out, err

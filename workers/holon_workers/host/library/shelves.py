@@ -135,10 +135,8 @@ class Shelf:
                 found: list[str] = []
                 with texts.skipping(found):
                     folders.copy(folder, staged, top, found)
-                    if (
-                        offered.setdefault(name := self.kind.name_of(staged, found), staged)
-                        != staged
-                    ):
+                    name = self.kind.name_of(staged, found)
+                    if offered.setdefault(name, staged) != staged:
                         found.append(f"{folder} is a second {self.kind.noun} named {name}.")
                 label = source.location if top.is_relative_to(scratch) else str(top)
                 found = [text.replace(str(staged), str(folder)) for text in found]

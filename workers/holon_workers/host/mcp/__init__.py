@@ -1,8 +1,6 @@
 """Agents' MCP servers, as their host starts them or reaches them."""
 
-import asyncio
 import contextlib
-import importlib
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
@@ -10,7 +8,7 @@ from holon.jobs import Outcome
 from holon.mcp import CallMcp, ListMcpTools
 from holon_bus.bus import Bus
 from holon_bus.home import Home
-from holon_workers.host.handlers import Handlers
+from holon_workers.host.handlers import Handlers, load
 from holon_workers.host.once import Begin
 from holon_workers.host.paths import Place
 
@@ -23,10 +21,9 @@ async def serve(bus: Bus, home: Home, host: str) -> AsyncIterator[Handlers]:
     servers: Servers | None = None
 
     async def loaded() -> "Servers":
-        """The SDK takes a second to import, and most hosts never need it."""
         nonlocal servers
         if servers is None:
-            module = await asyncio.to_thread(importlib.import_module, f"{__name__}.servers")
+            module = await load(f"{__name__}.servers")
             servers = servers or module.Servers(bus)
         return servers
 

@@ -38,6 +38,8 @@ RELIST_SECONDS = 60.0
 RETRY_SECONDS = 5.0
 LONGEST_RETRY = 300.0
 MOST_LISTED = 2000
+_BARE_STATUS = "Server returned an error response"
+"""The SDK's words for an HTTP error that holds no answer of the tool's, such as a proxy's 504."""
 
 # The SDK logs what servers send, which may quote a key. Failures are reported from here.
 logging.getLogger("mcp").setLevel(logging.CRITICAL)
@@ -253,10 +255,6 @@ class Link:
         cause = headline(self.keys.hide(cause), 200).rstrip(".")
         last_words = " ".join(self.keys.hide(said.decode(errors="replace")).split())[-300:]
         return f"{cause}. It said: {last_words!r}" if last_words else f"{cause}."
-
-
-_BARE_STATUS = "Server returned an error response"
-"""The SDK's words for an HTTP error that holds no answer of the tool's, such as a proxy's 504."""
 
 
 def _never_arrived(cause: BaseException | None) -> bool:
