@@ -126,6 +126,7 @@ async def test_overlapping_matches_are_ambiguous_and_all_takes_each(host):
         ("/dev/null", "a device"),
         ("image.png", "binary"),
         ("imag.png", "Did you mean image.png"),
+        ("IMAGE.PNG ", "Did you mean image.png"),
         ("loop", "sym"),
         ("a\0b", "not a valid path"),
         ("x" * 50_000, "too long"),

@@ -184,6 +184,15 @@ async def test_changed_tools_are_noticed_and_can_be_narrowed(host, monkeypatch):
     assert len(found.tools) == 1 and "1 of its tools are left out" in found.problems[0]
 
 
+async def test_settings_may_have_stray_spaces_and_another_case(host):
+    set_profile(host.home, "service", KEY)
+    server = plain(env={"SERVICE_KEY": "{credential: service }"}, only=("About\r",))
+    found = await listed(host, server, McpServer(name="crlf", command=("true\r",)))
+    assert [tool.name for tool in found.tools] == ["mcp__plain__about"]
+    assert body(await call(host, server, "about"))["env"]["SERVICE_KEY"] == "[key]"
+    assert re.search(r"cannot run 'true\\+r'", found.trouble["crlf"])
+
+
 async def test_results_of_every_kind(host):
     async def reply(*content, **more):
         return await call(host, plain(), "reply", result={"content": content, **more})

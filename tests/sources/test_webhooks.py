@@ -78,6 +78,9 @@ async def test_any_body_is_kept_or_refused_by_name(outsider, agent, add_source, 
         (b"caf\xe9", "text/plain; charset=ISO-8859-1", "café"),
         (b"\xff\x00\x01", "image/png", {"content_type": "image/png", "body_base64": "/wAB"}),
         (b"", "application/json", None),
+        ("café\r\n".encode("utf-16"), "text/plain", "café\r\n"),
+        ('{"n": "é"}\r\n'.encode("utf-16"), "application/json", {"n": "é"}),
+        ('{"n": "é"}\r\n'.encode("utf-8-sig"), "Application/JSON", {"n": "é"}),
         (rb'{"resource": "a\nb"}', "application/json", {"resource": "a\nb"}),
     ]
     for body, kind, _ in kept:
@@ -93,7 +96,7 @@ async def test_any_body_is_kept_or_refused_by_name(outsider, agent, add_source, 
     assert "100 levels" in await outsider.refusal(422, post, b"[" * 100_000)
     events = await new_events()
     assert [event.data for event in events] == [data for _, _, data in kept]
-    assert [event.resource for event in events] == ["a", "b"] + [f"webhook:{agent}"] * 5
+    assert [event.resource for event in events] == ["a", "b"] + [f"webhook:{agent}"] * 8
 
 
 @pytest.mark.parametrize("way", ["events", "hook"])

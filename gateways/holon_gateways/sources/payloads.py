@@ -1,6 +1,7 @@
 """Any body as a JSON value, so that it can be kept as evidence and matched by its fields."""
 
 import base64
+import codecs
 import contextlib
 import json
 import re
@@ -41,6 +42,8 @@ def as_json(payload: Any) -> str:
 
 
 def _charset(delivery: Delivery) -> str:
+    if delivery.body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
     message = Message()
     message["content-type"] = delivery.headers.get("content-type", "")
     named = message.get_content_charset() or ""

@@ -50,7 +50,8 @@ def missing(path: Path) -> HolonError:
     if path.is_dir():
         return HolonError("invalid", f"{path} is a directory, not a file.")
     names = direct.names(path.parent)[:5000] if path.parent.is_dir() else []
-    alike = difflib.get_close_matches(path.name, names, 3)
+    folded = {name.casefold(): name for name in names}
+    alike = [folded[name] for name in difflib.get_close_matches(path.name.casefold(), folded, 3)]
     hint = f"Did you mean {' or '.join(alike)}?" if alike else "Check the path."
     return HolonError("not_found", f"{path} does not exist.", hint)
 

@@ -1,6 +1,7 @@
 """Gathers an agent's guidance, from what changes least to what changes most."""
 
 import os
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -25,12 +26,13 @@ def gather(place: Place, limit: int, problems: list[str]) -> list[Section]:
     def add(name: str, origin: str, weight: int, folder: Path, *path: str) -> bool:
         """Whether the file has text. One that two origins share is shown once."""
         with texts.skipping(problems):
-            file = texts.locate(folder, *path)
-            if os.path.lexists(file) and (text := texts.read_start(file, limit, place)).strip():
-                if (real := os.path.realpath(file)) not in shown:
-                    shown.add(real)
-                    parts.append(Part(name, origin, file, (text.rstrip(),), weight))
-                return True
+            # A new home's empty AGENTS.md must not hide an agents.md that is put beside it.
+            for file in texts.spellings(texts.locate(folder, *path[:-1]), path[-1]):
+                if (text := texts.read_start(file, limit, place)).strip():
+                    if (real := os.path.realpath(file)) not in shown:
+                        shown.add(real)
+                        parts.append(Part(name, origin, file, (text.rstrip(),), weight))
+                    return True
         return False
 
     add("user", "operator, for all agents", 2, Path.home() / ".agents", "AGENTS.md")
@@ -97,8 +99,8 @@ def _title(place: Place, path: Path) -> str:
     """A note that is not text, such as a screenshot, is listed by its name alone."""
     with texts.skipping([]):
         text = texts.read_start(path, 256, place).lstrip()
-        if text.startswith("---\n"):
-            text = text.partition("\n---\n")[2].lstrip()
+        if re.match(r"---[ \t]*\n", text):
+            text = "".join(re.split(r"\n---[ \t]*\n", text, maxsplit=1)[1:]).lstrip()
         if title := headline(text.partition("\n")[0].lstrip("# "), 80):
             return f": {title}"
     return ""

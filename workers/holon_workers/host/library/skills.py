@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import unicodedata
 from pathlib import Path
 
 from holon.library import Scope, Skill
@@ -83,7 +84,8 @@ def load(folder: Path, scope: Scope, place: Place | None = None) -> Skill:
 
 
 def skill_name(given: str) -> str:
-    return "-".join(given.lower().split())
+    """macOS may spell an accent in a folder's name as a mark of its own."""
+    return "-".join(unicodedata.normalize("NFC", given).lower().split())
 
 
 def disabled(place: Place) -> set[str]:

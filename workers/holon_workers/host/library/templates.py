@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ def load(folder: Path, problems: list[str]) -> TemplateInfo:
         if not isinstance(fields.setdefault(key, ""), str):
             raise HolonError("invalid", f"{manifest}: `{key}` must be text in quotes.")
     try:
-        id = valid_name(fields["id"].strip() or re.sub(r"[ .]+", "-", folder.name), "template id")
+        id = valid_name(fields["id"].strip() or _id_from(folder.name), "template id")
     except HolonError as error:
         raise HolonError("invalid", f"{manifest or folder}: {error.error}", error.hint) from None
     if policy := texts.find(folder, "policy.toml"):
@@ -72,6 +73,14 @@ def load(folder: Path, problems: list[str]) -> TemplateInfo:
         skills=tuple(skill.name for skill in skills.within(folder, "agent", problems)),
         policy=texts.read_whole(policy) if policy else None,
     )
+
+
+def _id_from(name: str) -> str:
+    """`Équipe QA` gives `Equipe-QA`."""
+    letters = (
+        c for c in unicodedata.normalize("NFD", name.strip()) if not unicodedata.combining(c)
+    )
+    return re.sub(r"[ .]+", "-", "".join(letters))
 
 
 def _toml(path: Path) -> dict[str, Any]:

@@ -37,12 +37,18 @@ def names(folder: Path, place: Place | None = None) -> list[str]:
         return []
 
 
-def find(folder: Path, name: str) -> Path | None:
-    """The entry with this lower- or upper-case name, else with the same in another case."""
+def spellings(folder: Path, name: str) -> Iterator[Path]:
+    """The entry with this name, and then those that differ from it in case or by stray spaces."""
     stamps.note(folder)
-    if os.path.lexists(exact := folder / name):
-        return exact
-    return next((folder / n for n in names(folder) if n.lower() == name.lower()), None)
+    if os.path.lexists(folder / name):
+        yield folder / name
+    yield from (
+        folder / n for n in names(folder) if n != name and n.strip().lower() == name.lower()
+    )
+
+
+def find(folder: Path, name: str) -> Path | None:
+    return next(spellings(folder, name), None)
 
 
 def locate(folder: Path, *parts: str) -> Path:

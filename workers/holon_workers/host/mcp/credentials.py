@@ -18,7 +18,7 @@ class Keys:
     @classmethod
     def of(cls, home: Home, server: McpServer) -> "Keys":
         texts = [*server.command, server.url or "", *server.env.values(), *server.headers.values()]
-        names = [name for text in texts for name in CREDENTIAL.findall(text)]
+        names = [name.strip() for text in texts for name in CREDENTIAL.findall(text)]
         profiles = load_profiles(home) if names else {}
         for name in names:
             if name not in profiles:
@@ -28,7 +28,7 @@ class Keys:
 
     def fill(self, server: McpServer) -> McpServer:
         def filled(text: str) -> str:
-            return CREDENTIAL.sub(lambda found: self.by_profile[found[1]], text)
+            return CREDENTIAL.sub(lambda found: self.by_profile[found[1].strip()], text)
 
         return server.but(
             command=tuple(map(filled, server.command)),

@@ -20,7 +20,9 @@ def keep(worker: int, command: list[str]) -> None:
     try:
         server = subprocess.Popen(command)
     except OSError as error:
-        sys.exit(f"cannot run {command[0]}: {error.strerror}")
+        # A script's CRLF or a stray space would not show.
+        name = command[0] if command[0] == command[0].strip() else repr(command[0])
+        sys.exit(f"cannot run {name}: {error.strerror}")
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # Held open here, the pipes would hide the server's end from the worker.
     os.close(0)

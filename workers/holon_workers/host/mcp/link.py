@@ -232,9 +232,9 @@ class Link:
         self._due = monotonic() + RELIST_SECONDS
 
     def _remember(self, tools: list[Tool]) -> tuple[Offer, ...]:
-        made = {}
+        made, globs = {}, [glob.strip().lower() for glob in self.server.only or ["*"]]
         for tool in tools:
-            if any(fnmatch.fnmatchcase(tool.name, glob) for glob in self.server.only or ["*"]):
+            if any(fnmatch.fnmatchcase(tool.name.lower(), glob) for glob in globs):
                 told = json.dumps([tool.description or "", tool.input_schema])
                 one = offer(self.server, tool.name, *json.loads(self.keys.hide(told)))
                 made[one.spec.name] = one
