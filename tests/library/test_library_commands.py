@@ -42,6 +42,6 @@ async def test_skills(shared, client, agent, tmp_path):
 
 async def test_a_host_that_is_away_or_no_host(shared, client):
     with pytest.raises(HolonError, match="The host away does not answer"):
-        await client.library.templates("away")
+        await client.library.templates(host="away")
     with pytest.raises(HolonError, match="not a valid host name"):
-        await client.library.templates("*")
+        await client.library.templates(host="*")

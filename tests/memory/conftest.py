@@ -56,7 +56,7 @@ class Diarist:
         return path
 
     async def hits(self, query, limit=10):
-        return (await self.memory.search(query, self.id, limit)).hits
+        return (await self.memory.search(query, self.id, limit=limit)).hits
 
     async def finds(self, query):
         return [hit.text for hit in await self.hits(query)]

@@ -16,7 +16,9 @@ async def test_a_clean_worktree_goes_and_a_dirty_one_stays(shared, client, agent
         call("CompleteWorkItem", report="Done."),
     ]
     shared.model.script = lambda request: replies.pop(0) if replies else say("OK.")
-    await client.work.create(agent, WorkFields(objective="Try two branches"), str(repo.path))
+    await client.work.create(
+        agent, WorkFields(objective="Try two branches"), workspace=str(repo.path)
+    )
     await watch.brief(client, agent, "was kept")
 
     async def settled():

@@ -89,7 +89,7 @@ async def solve(
             await holon.agents.set_policy(agent_id, wider)
     fields = WorkFields(objective=objective.strip())
     clone = None if workspace else repository
-    item = await holon.work.create(agent_id, fields, workspace, clone=clone)
+    item = await holon.work.create(agent_id, fields, workspace=workspace, clone=clone)
     first = (await holon.work.why(item.id, agent_id)).arrived[-1]
     message_id = first.payload["message"]["id"]
     return Solving(
