@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import Field, ValidationError
 
@@ -14,6 +14,8 @@ from holon.records import HolonError, Record
 from holon.setting_keys import Document
 from holon.settings import Settings
 from holon_bus.home import Home, write_private
+from holon_bus.home import decode as decode
+from holon_bus.home import trim_secret as trim_secret
 
 CONFIG = "config.json"
 CREDENTIALS = "credentials.json"
@@ -24,9 +26,16 @@ class Profile(Record):
     material: str = Field(repr=False)
 
 
+class _Credentials(Record):
+    profiles: dict[str, Profile]
+
+
+_SHAPES = {CONFIG: Settings, CREDENTIALS: _Credentials}
+
+
 def load_settings(home: Home) -> Settings:
     """The settings in the file, or the defaults without one. HOLON_MODEL plays no part."""
-    document = read_document(home.path / CONFIG)
+    document = _read(home, CONFIG)
     if faults := setting_keys.faults(document):
         raise HolonError(
             "invalid",
@@ -37,7 +46,7 @@ def load_settings(home: Home) -> Settings:
 
 
 def unknown_keys(home: Home) -> list[str]:
-    return setting_keys.unknown_in(read_document(home.path / CONFIG))
+    return setting_keys.unknown_in(_read(home, CONFIG))
 
 
 def set_setting(home: Home, key: str, value: Any) -> None:
@@ -56,7 +65,7 @@ def edit_config(home: Home, change: Callable[[Document], Document]) -> None:
 def load_profiles(home: Home) -> dict[str, Profile]:
     path = home.path / CREDENTIALS
     profiles = {}
-    for name, entry in _entries(path, read_document(path)).items():
+    for name, entry in _entries(path, _read(home, CREDENTIALS)).items():
         try:
             profile = Profile.model_validate(entry)
         except ValidationError:
@@ -65,7 +74,9 @@ def load_profiles(home: Home) -> dict[str, Profile]:
                 f'{path}: profiles.{name}: expected {{"kind": "api_key", "material": "..."}}.',
                 f"Run `holon config credentials set {name} --stdin`.",
             ) from None
-        profiles[name] = profile.but(material=trim_secret(profile.material))
+        profiles[name] = Profile(
+            kind=profile.kind.strip().lower(), material=trim_secret(profile.material)
+        )
     return profiles
 
 
@@ -110,16 +121,6 @@ def read_key(data: bytes) -> str:
     return key
 
 
-def trim_secret(text: str) -> str:
-    """A secret without the invisible characters that copying and piping put around it."""
-    return re.sub(r"\A[\s\ufeff\u200b\x1a]+|[\s\ufeff\u200b\x1a]+\Z", "", text)
-
-
-def decode(data: bytes) -> str:
-    """Text in UTF-8, -16 or -32, with or without a BOM."""
-    return data.decode(json.detect_encoding(data))
-
-
 def read_document(path: Path) -> Document:
     """The JSON object in a file. A missing or blank file is an empty one."""
     try:
@@ -145,6 +146,27 @@ def read_document(path: Path) -> Document:
     raise HolonError("invalid", f"{path}: {cause}.", "Mend the file, or move it away.")
 
 
+def _read(home: Home, name: str) -> Document:
+    document: Document = _spelt(read_document(home.path / name), _SHAPES[name])
+    return document
+
+
+def _spelt(value: Any, kind: Any) -> Any:
+    """With keys such as "Model " spelt as the fields that they mean. Entries keep their names."""
+    if not isinstance(value, dict):
+        return value
+    if get_origin(kind) is dict:
+        return {name: _spelt(entry, get_args(kind)[1]) for name, entry in value.items()}
+    # Logs and output are masked by a pattern that knows only the one spelling of `material`.
+    fields = {k: f for k, f in getattr(kind, "model_fields", {}).items() if k != "material"}
+    spelt = {}
+    for name, inner in value.items():
+        plain = name.strip().lower()
+        key = plain if plain in fields and plain not in value and plain not in spelt else name
+        spelt[key] = _spelt(inner, fields[key].annotation) if key in fields else inner
+    return spelt
+
+
 def _no_repeats(pairs: list[tuple[str, Any]]) -> Document:
     # json would keep the last of two, and the next edit would then erase the first.
     document: Document = {}
@@ -168,7 +190,7 @@ def _edit(home: Home, name: str, change: Callable[[Document], Document]) -> None
         # The lock is a file of its own, since each write replaces the one that it guards.
         with (home.folder() / ".config.lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            text = json.dumps(change(read_document(path)), indent=2, ensure_ascii=False)
+            text = json.dumps(change(_read(home, name)), indent=2, ensure_ascii=False)
             write_private(path, f"{text}\n".encode(errors="backslashreplace"))
     except OSError as error:
         raise HolonError("unavailable", f"Cannot write {path}: {error.strerror}.") from None

@@ -8,16 +8,20 @@ import base64
 import os
 import re
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import BaseModel
 
 from holon.records import HolonError
 from holon.settings import ProviderSettings, Settings, Transport
 from holon_bus import access
-from holon_bus.config_files import load_profiles, read_document, trim_secret
-from holon_bus.home import Home
+from holon_bus.config_files import load_profiles, read_document
+from holon_bus.home import Home, trim_secret
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -126,7 +130,9 @@ def describe_provider(settings: Settings, provider_id: str) -> ProviderSettings:
     name, _, variant = provider_id.partition("@")
     merged = {"transport": provider.transport, "base_url": _default_url(provider)}
     for layer in (*provider.names, name, f"{name}@{variant or 'default'}"):
-        own = settings.providers.get(layer, ProviderSettings()).model_dump(exclude_none=True)
+        own = (_named(settings.providers, layer) or ProviderSettings()).model_dump(
+            exclude_none=True
+        )
         if own.keys() & {"credential_source", "credential_env", "credential_profile"}:
             merged = {key: merged[key] for key in merged if not key.startswith("credential_")}
         merged |= own
@@ -150,7 +156,7 @@ def endpoint(home: Home, settings: Settings, provider_id: str) -> Endpoint:
     provider = built_in(provider_id) or _CUSTOM
     config = describe_provider(settings, provider_id)
     short_id = provider_id.removesuffix("@default")
-    if not config.base_url or ("@" in short_id and short_id not in settings.providers):
+    if not config.base_url or ("@" in short_id and not _named(settings.providers, short_id)):
         raise HolonError(
             "not_found",
             f"The provider {short_id} has no address.",
@@ -171,8 +177,17 @@ def endpoint(home: Home, settings: Settings, provider_id: str) -> Endpoint:
 
 
 def without_login(url: str) -> str:
-    """A URL fit to show: one from the environment may hold a password."""
-    return re.sub(r"//[^/]*@", "//", url)
+    """A URL, or several with commas between, fit to show."""
+    # Over HTTP an @ may be part of the path. A bus's URL has none, and any character in a password.
+    login = r"^(https?://)[^/]*@|^(?!https?://)(\w+://)?.*@"
+    urls = re.split(r",\s*(?=\w+://)", url)
+    return ",".join(re.sub(login, r"\1\2", one, flags=re.IGNORECASE) for one in urls)
+
+
+def _named(entries: Mapping[str, T], name: str) -> T | None:
+    """A provider is the same in any letter case."""
+    alike = (entry for key, entry in entries.items() if key.strip().lower() == name.lower())
+    return entries.get(name) or next(alike, None)
 
 
 def _default_url(provider: Provider) -> str | None:
@@ -217,7 +232,7 @@ def _key(home: Home, provider_id: str, provider: Provider, config: ProviderSetti
     if source in (None, "credential_profile"):
         profiles = load_profiles(home)
         for name in names:
-            if (profile := profiles.get(name)) and profile.material:
+            if (profile := _named(profiles, name)) and profile.material:
                 return Key(
                     profile.material, f"profile {name}", mend, profile.kind == "bearer_token"
                 )

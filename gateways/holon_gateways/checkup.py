@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
+import os
 import shutil
 import subprocess
+import sys
 import time
+from collections.abc import Awaitable, Mapping
+from pathlib import Path
 
 from holon.records import HolonError
 from holon.settings import StorageSettings
 from holon.storage import in_units
-from holon_bus import room
+from holon_bus import placings, room
 from holon_bus.bus import Bus
 from holon_bus.client import Client
 from holon_bus.config_files import load_settings
@@ -21,6 +25,8 @@ from holon_gateways.model_setup import Row, check_setup
 LOW_FLOORS = 4
 """It warns when the free space is less than so many times the floor."""
 
+_NO_SANDBOX = "`guarded` commands run with no sandbox, and stricter modes refuse them."
+
 Finding = tuple[str, str]
 """A status (ok, warn or fail) and its detail."""
 
@@ -28,12 +34,19 @@ Finding = tuple[str, str]
 async def check_all(home: Home, bus: Bus | None, *, call: bool) -> list[Row]:
     """With `call`, the model and GitHub are really asked. GitHub needs the bus for that."""
     checks = {
+        "home": asyncio.to_thread(_home, home),
+        **({"bus": _bus(bus)} if bus else {}),
         "disk": asyncio.to_thread(_disk, home),
+        "sandbox": _sandbox(bus),
+        "library": _library(bus),
         "git": asyncio.to_thread(_git),
         "github": _github(home, bus if call else None),
     }
-    checks = ({"bus": _bus(bus)} if bus else {}) | checks
     setup = asyncio.create_task(asyncio.to_thread(check_setup, home, call=call))
+    return await run_checks(checks) + (await _storage(bus) if bus else []) + await setup
+
+
+async def run_checks(checks: Mapping[str, Awaitable[Finding]]) -> list[Row]:
     rows = []
     for name, check in checks.items():
         try:
@@ -41,7 +54,20 @@ async def check_all(home: Home, bus: Bus | None, *, call: bool) -> list[Row]:
         except (HolonError, OSError, subprocess.SubprocessError) as error:
             status, detail = "fail", str(error)
         rows.append({"name": name, "status": status, "detail": detail})
-    return rows + (await _storage(bus) if bus else []) + await setup
+    return rows
+
+
+def _nearest(home: Home) -> Path:
+    return next(path for path in (home.path, *home.path.parents) if path.exists())
+
+
+def _home(home: Home) -> Finding:
+    nearest = _nearest(home)
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        return "fail", f"{nearest} is not a folder that you can write to. Set HOLON_HOME to one."
+    if nearest == home.path and nearest.stat().st_mode & 0o077:
+        return "warn", f"Others may look into it. Run `chmod 700 {home.path}`."
+    return "ok", str(home.path)
 
 
 async def _bus(bus: Bus) -> Finding:
@@ -53,11 +79,10 @@ async def _bus(bus: Bus) -> Finding:
 
 
 def _disk(home: Home) -> Finding:
-    nearest = next(path for path in (home.path, *home.path.parents) if path.exists())
     limits = StorageSettings()
     with contextlib.suppress(HolonError):  # Another check reports a bad file.
         limits = load_settings(home).storage
-    total, _, free = shutil.disk_usage(nearest)
+    total, _, free = shutil.disk_usage(_nearest(home))
     least = room.floor(total, limits)
     text = f"{in_units(free)} free. New input is refused below {in_units(least)}."
     if free >= LOW_FLOORS * least:
@@ -68,7 +93,7 @@ def _disk(home: Home) -> Finding:
 async def _storage(bus: Bus) -> list[Row]:
     """These rows also have the figures, as `uses` and `free_bytes`."""
     try:
-        disks = await Client(bus).health.disks()
+        disks = await Client(bus).internal.health.disks()
     except HolonError as error:
         return [{"name": "storage", "status": "warn", "detail": str(error)}]
     rows: list[Row] = []
@@ -79,6 +104,36 @@ async def _storage(bus: Bus) -> list[Row]:
         row = {"name": f"storage: {disk.name}", "status": "warn" if disk.warning else "ok"}
         rows.append(row | {"detail": detail} | disk.model_dump(include={"uses", "free_bytes"}))
     return rows
+
+
+async def _sandbox(bus: Bus | None) -> Finding:
+    """Only a host's worker can tell whether its sandbox works."""
+    if bus is None:
+        if path := shutil.which("sandbox-exec" if sys.platform == "darwin" else "bwrap"):
+            return "ok", f"{path}, which is tried once the daemon runs."
+        return "warn", f"{_NO_SANDBOX} Install bubblewrap."
+    findings = []
+    for host in sorted((await bus.agents.ordered(placings.agents)).counts("by host")):
+        try:
+            state = await Client(bus).library.sandbox(host=host)
+        except HolonError as error:
+            findings.append((False, f"{host}: {error}"))
+            continue
+        works = state.guarded and state.strict
+        said = "`workspace` and `read-only` refuse commands:" if state.guarded else _NO_SANDBOX
+        said = f"{state.tool}." if works else said
+        findings.append((works, f"{host}: {said} {state.detail}".strip()))
+    status = "ok" if all(works for works, _ in findings) else "warn"
+    return status, " ".join(text for _, text in findings)
+
+
+async def _library(bus: Bus | None) -> Finding:
+    if bus is None:
+        return "ok", "Skills and templates are checked while the daemon runs."
+    if not (problems := await Client(bus).library.problems()):
+        return "ok", "No skill or template is broken."
+    more = f" {len(problems) - 10} more are at /api/library/problems." * (len(problems) > 10)
+    return "warn", " ".join(f"{one.host}: {one.text}" for one in problems[:10]) + more
 
 
 def _git() -> Finding:

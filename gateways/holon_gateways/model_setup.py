@@ -16,6 +16,7 @@ from holon_bus.config_files import (
     edit_config,
     load_profiles,
     load_settings,
+    set_profile,
     unknown_keys,
 )
 from holon_bus.home import Home
@@ -23,13 +24,15 @@ from holon_bus.home import Home
 Row = dict[str, Any]
 
 
-def provider_rows(home: Home) -> list[Row]:
-    ids = [*(p.names[0] for p in providers.PROVIDERS), *load_settings(home).providers]
-    return [provider_row(home, provider_id) for provider_id in dict.fromkeys(ids)]
+def provider_rows(home: Home, settings: Settings | None = None) -> list[Row]:
+    """`settings` are for a home whose own file is not in force."""
+    settings = settings or load_settings(home)
+    ids = [*(p.names[0] for p in providers.PROVIDERS), *settings.providers]
+    return [provider_row(home, provider_id, settings) for provider_id in dict.fromkeys(ids)]
 
 
-def provider_row(home: Home, provider_id: str) -> Row:
-    settings, built_in = load_settings(home), providers.built_in(provider_id)
+def provider_row(home: Home, provider_id: str, settings: Settings | None = None) -> Row:
+    settings, built_in = settings or load_settings(home), providers.built_in(provider_id)
     if not built_in and provider_id not in settings.providers:
         raise _unknown(provider_id)
     config = providers.describe_provider(settings, provider_id)
@@ -62,6 +65,17 @@ def change_provider(home: Home, provider_id: str, **fields: str | None) -> None:
         return document
 
     edit_config(home, change)
+
+
+def store_key(home: Home, provider_id: str, key: str, *, bearer: bool = False) -> None:
+    """In a profile of the provider's name, which it then uses."""
+    set_profile(home, provider_id, key, "bearer_token" if bearer else "api_key")
+    if provider_row(home, provider_id)["key_from"] != f"profile {provider_id}":
+        change_provider(home, provider_id, credential_profile=provider_id)
+
+
+def profile_rows(home: Home) -> list[Row]:
+    return [{"name": name, "kind": one.kind} for name, one in sorted(load_profiles(home).items())]
 
 
 def drop_provider(home: Home, provider_id: str) -> None:
@@ -117,6 +131,10 @@ def check_setup(home: Home, *, call: bool = True) -> list[Row]:
         else:
             checks.append(_check(model, "fail", result["error"]))
     return checks if models else [*checks, _check("model", "fail", providers.NO_MODEL)]
+
+
+def verdict(checks: list[Row]) -> Row:
+    return {"ok": all(check["status"] != "fail" for check in checks), "checks": checks}
 
 
 def probe(home: Home, model: str) -> Row:

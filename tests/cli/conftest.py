@@ -39,9 +39,9 @@ class Shell:
     def json(self, line, *more, stdin=None):
         return json.loads(self(line, *more, "--json", stdin=stdin))
 
-    def route(self, path):
+    def route(self, path, body=None):
         headers = {"Authorization": f"Bearer {self._system.token}"}
-        request = urllib.request.Request(self._system.url + path, headers=headers)
+        request = urllib.request.Request(self._system.url + path, body, headers)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
             return json.load(reply)
 

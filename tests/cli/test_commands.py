@@ -25,7 +25,7 @@ def test_an_agents_life(sh):
     )
     assert sh.json("agent status lifer") == sh.route("/api/agents/lifer/status")
     assert "idle" in sh("agent status lifer")
-    sh("agent delete lifer")
+    sh("agent delete --agent lifer")
     with pytest.raises(CommandError, match="no agent lifer"):
         sh("agent status lifer")
 
@@ -62,6 +62,37 @@ async def test_a_question_is_explained_and_answered_by_prefix(sh, shared, client
     for text in shown:
         assert r"[red]x[/red] \x1b]0;owned\x07" in text and "\x1b" not in text
     assert sh.json("work-item get", item)["result_summary"] == f"Painted. {HOSTILE}"
+
+
+async def test_a_prompt_says_when_it_answers_an_item(sh, shared, client, agent):
+    def script(request):
+        if "Aside" in request.last:
+            return say("Noted.")
+        if "Blue" in request.last:
+            return call("CompleteWorkItem", report="Painted.")
+        return call("WaitFor", wake="operator_input", reason="Which colour?")
+
+    shared.model.script = script
+    item = sh.json("work-item create Paint --agent", agent)["id"]
+    await watch.item_in(client, item, "needs_you")
+    await eventually(lambda: sh.json("agent status", agent)["message_goes_to"])
+    assert "answer" not in sh("prompt Aside --work-item general --agent", agent)
+    await eventually(lambda: "Noted." in sh("tail --agent", agent))
+    assert len(sh.json("inbox --agent", agent)) == 1
+    assert f"to {agent}, as the answer to {item}." in sh("prompt Blue --agent", agent)
+    await watch.item_in(client, item, "done")
+
+
+def test_status_says_what_still_reaches_out_with_no_network(sh, agent):
+    def status(policy):
+        sh("agent policy set --file - --agent", agent, stdin=policy)
+        return sh("agent status", agent)
+
+    assert "Its github and mcp tools may still send data out." in status("network = false")
+    assert "Its github tools may" in status('network = false\nfamilies = ["work", "github"]')
+    closed = status('network = false\nfamilies = ["work"]')
+    assert "no network for commands" in closed and "send data" not in closed
+    assert "send data" not in status("network = true")
 
 
 def test_a_question_outside_any_work_item_can_be_dismissed(sh, shared, agent):

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from holon_bus.server.ports import free_port
 from holon_gateways.cli.main import COMMANDS, app, load
-from holon_gateways.cli.output import CommandError, cut, fields, safe, table
+from holon_gateways.cli.output import CommandError, ask_text, cut, fields, safe, table
 from support.system import System
 
 
@@ -55,6 +55,9 @@ def test_the_examples_can_be_parsed(tmp_path, monkeypatch):
         "work-item update work_1",
         "work-item get ''",
         "agent status a --agent b",
+        "agent delete",
+        "agent policy get a --agent b",
+        "pause --agent main",
         "tail -f --json",
         "inbox --connect 127.0.0.1:1",
         "inbox --connect ftp://127.0.0.1 --token t",
@@ -135,6 +138,39 @@ def test_doctor_reports_each_part(sh, shared, tmp_path):
     (broken.home.path / "config.json").write_text("{")
     done = broken.cli("doctor", check=False)
     assert done.returncode == 1 and "config.json" in done.stdout and not done.stderr
+
+
+def test_json_is_what_the_route_gives(sh, shared):
+    sh("config credentials set compared --kind bearer_token --stdin", stdin="sk-compared")
+    for line, path in {
+        "config list": "/api/settings",
+        "config credentials list": "/api/credentials",
+        "template list": "/api/templates",
+        "skills catalog": "/api/skills/catalog",
+        "agent policy get --agent main": "/api/agents/main/policy",
+        "source list": "/api/sources",
+        "token list": "/api/tokens",
+    }.items():
+        assert sh.json(line) == sh.route(path), line
+    assert {"name": "compared", "kind": "bearer_token"} in sh.route("/api/credentials")
+    sh("config credentials remove compared")
+
+
+def test_doctor_checks_another_holon(sh, shared, tmp_path):
+    def outline(report):
+        return report["ok"], [(check["name"], check["status"]) for check in report["checks"]]
+
+    elsewhere = ["--connect", shared.url, "--token", shared.token]
+    remote = System(tmp_path).json("doctor", "--no-call", *elsewhere)
+    assert outline(remote) == outline(sh.route("/api/control/doctor", b'{"call": false}'))
+    details = {check["name"]: check["detail"] for check in remote["checks"]}
+    assert details["home"] == str(shared.home.path) and {"sandbox", "library"} < details.keys()
+
+
+def test_an_approval_hides_nothing():
+    text = "rm \x1b[0m-rf\u200b é\rls"
+    assert ask_text({"approval": {"call": 1}, "text": text}) == r"rm \x1b[0m-rf\u200b é\rls"
+    assert ask_text({"approval": None, "text": text}) == text
 
 
 def test_text_cannot_drive_a_terminal():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.scripted_model import say
+from support.scripted_model import call, say
 
 EVENT_FIELDS = {"id", "event_seq", "ts", "agent_id", "type", "provenance", "payload"}
 
@@ -47,6 +47,21 @@ async def test_lists_come_in_pages_without_gap_or_repeat(api, journal):
     whole = await api("GET A/transcript")
     assert [line["text"] for line in whole] == ["Item 0", "Item 1", "Item 2"]
     assert await pages(api, "GET A/transcript") == [whole[1:], whole[:1]]
+
+
+async def test_the_transcript_has_four_kinds(api, shared):
+    shared.model.script = lambda request: say("None.") if request.calls else call("ListTasks")
+    await api("POST C/prompt", {"text": "Any tasks?"})
+    lines = await api.until("GET A/transcript", lambda lines: len(lines) == 4)
+    assert [(line["kind"], line["speaker"]) for line in lines] == [
+        ("message", "operator"),
+        ("call", "ListTasks"),
+        ("result", "ListTasks"),
+        ("reply", api.agent),
+    ]
+    assert lines[0].keys() == {"id", "kind", "speaker", "text", "work_item_id", "created_at"}
+    schema = (await api("GET /api/openapi.json"))["components"]["schemas"]["Line"]
+    assert schema["properties"]["kind"]["enum"] == ["message", "reply", "call", "result"]
 
 
 async def test_events_page_both_ways(api, journal):

@@ -1,12 +1,17 @@
 """Named tokens: what each role may do, who is recorded, and revoking."""
 
 import asyncio
+import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
+from holon.text import clip, headline
 from holon_bus import layout
-from holon_gateways.http.callers import Caller
+from holon_bus.client.tokens import new_secret
+from holon_bus.home import Home
+from holon_gateways.http.callers import Caller, Callers
 from support.scripted_model import call, say
 
 
@@ -114,3 +119,20 @@ async def test_revoking_ends_that_tokens_streams_alone(api, client, teammate):
             assert await next_text(ending) is None
         await api("POST C/prompt", {"text": "After"})
         assert await next_text(lasting) == "After"
+
+
+@pytest.mark.parametrize("ascii_only", [True, False])
+def test_what_a_cut_leaves_of_a_secret_is_masked(tmp_path, ascii_only):
+    callers = Callers("chosen", SimpleNamespace(connection=None, codec=None))
+    for secret in (new_secret(), Home(tmp_path).secret("token")):
+        for text in (
+            headline(f"Use {secret}", 45),
+            f"…{secret[8:]} and on",
+            clip(f"{secret} {'x' * 500} {secret}", 95),
+            clip(f"{'x' * 500} {secret}", 200),
+        ):
+            assert re.search("[0-9a-f]{17}", text)
+            shown = json.loads(callers.masked(json.dumps(text, ensure_ascii=ascii_only).encode()))
+            assert len(shown) == len(text) and not re.search("[0-9a-f]{17}", shown), text
+    plain = f"Commit {'a1' * 20} of work_{'b2' * 8}…".encode()
+    assert callers.masked(plain) == plain

@@ -1,12 +1,16 @@
 """The one typed async client. The HTTP API, the CLI, the TUI and the GUI are skins over it.
 
-    async with Client.connect(url) as holon:
+    async with Client.connect() as holon:
         await holon.agents.prompt("main", "Review the open pull requests")
 
 Every failure is a `HolonError`. An id may be any unique prefix, and finds its own agent.
+
+What a call is about comes first: the agent to act for, or a record's id. An `agent_id` that only
+narrows a list or a lookup follows what is required. `bus` and `internal` are not for other code.
 """
 
 import contextlib
+import functools
 from collections.abc import AsyncIterator
 from typing import Self
 
@@ -15,15 +19,13 @@ from holon_bus.bus import Bus
 from holon_bus.client.agents import Agents
 from holon_bus.client.asks import Asks
 from holon_bus.client.events import Events
-from holon_bus.client.files import Files
-from holon_bus.client.health import Health
 from holon_bus.client.history import History
+from holon_bus.client.internal import Internal
 from holon_bus.client.library import Library
 from holon_bus.client.mcp import Mcp
 from holon_bus.client.memory import Memory
 from holon_bus.client.notifications import Notifications
-from holon_bus.client.overview import Overview
-from holon_bus.client.receipts import Receipts
+from holon_bus.client.old_names import OldNames
 from holon_bus.client.runs import Runs
 from holon_bus.client.sender import Sender
 from holon_bus.client.sources import Sources
@@ -33,13 +35,15 @@ from holon_bus.client.timers import Timers
 from holon_bus.client.tokens import Tokens
 from holon_bus.client.usage import Usages
 from holon_bus.client.work import Work
+from holon_bus.home import Home
+from holon_bus.server.embedded import bus_url
 
 
-class Client:
+class Client(OldNames):
     def __init__(self, bus: Bus, author: str = "", key: str | None = None) -> None:
         """`author` is recorded on all it sends. With a `key`, sending twice counts as once."""
         self.bus = bus
-        sender = Sender(bus, Origin(kind="operator", name=author), key)
+        self._sender = sender = Sender(bus, Origin(kind="operator", name=author), key)
         self.agents = Agents(sender)
         self.runs = Runs(sender)
         self.work = Work(sender)
@@ -48,6 +52,7 @@ class Client:
         self.asks = Asks(sender)
         self.events = Events(sender)
         self.sources = Sources(sender)
+        self.sources.callbacks = self.internal.callbacks
         self.subscriptions = Subscriptions(sender)
         self.notifications = Notifications(sender)
         self.tokens = Tokens(sender)
@@ -56,13 +61,14 @@ class Client:
         self.library = Library(sender)
         self.mcp = Mcp(sender)
         self.memory = Memory(sender)
-        self.overview = Overview(sender)
-        self.files = Files(sender)
-        self.health = Health(sender)
-        self.receipts = Receipts(bus)
+
+    @functools.cached_property
+    def internal(self) -> Internal:
+        return Internal(self._sender)
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def connect(cls, url: str) -> AsyncIterator[Self]:
-        async with Bus.connect(url) as bus:
-            yield cls(bus)
+    async def connect(cls, url: str | None = None, *, author: str = "") -> AsyncIterator[Self]:
+        """To the bus at `url`, else at HOLON_BUS_URL, else to that of the home's daemon."""
+        async with Bus.connect(url or bus_url(Home.from_env())) as bus:
+            yield cls(bus, author)

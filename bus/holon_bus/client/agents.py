@@ -5,7 +5,6 @@ import builtins
 import contextlib
 import json
 import re
-import uuid
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any, Literal
@@ -18,16 +17,15 @@ from holon.messages import Attachment, Origin, Priority, RunOptions
 from holon.policy import Policy, Sandbox, as_toml, parse, strictest
 from holon.previews import AskPreview, Preview
 from holon.records import HolonError
-from holon.settings import Effort
+from holon.settings import Effort, Family
 from holon.text import clip
 from holon.tools import check_rules
 from holon.views import AgentStatus, AgentView, WorkView, agent_view, work_view
 from holon.work import GENERAL, Ask, Task, Timer
 from holon_bus import layout, placings
-from holon_bus.bus import now
+from holon_bus.bus import Bus
 from holon_bus.client.attachments import Upload, store
-from holon_bus.client.sender import Queued, Sender, check_text
-from holon_bus.client.work import Work
+from holon_bus.client.sender import Queued, Sender, check_text, tell
 from holon_bus.connection import Unreachable
 
 SHOWN_PAYLOAD_BYTES = 64_000
@@ -51,7 +49,8 @@ class PolicyView(Policy):
     """Its makers, whose policies bind it as well."""
     sandbox_in_force: Sandbox
     network_in_force: bool
-    """Both are the strictest of its own and its makers'."""
+    families_in_force: tuple[Family, ...] | None
+    """All three are the strictest of its own and its makers'."""
 
 
 class WorkspaceView(Workspace):
@@ -71,6 +70,13 @@ def refuse_claims(fields: Mapping[str, Any]) -> None:
 def _refuse_interjection(priority: Priority) -> None:
     if priority == "interject":
         raise HolonError("forbidden", "Only an operator's prompt may interject.", "Use `next`.")
+
+
+async def recheck(bus: Bus, status: AgentStatus) -> None:
+    """Have such agents look again now, because the pause, the settings or keys changed."""
+    order = await bus.agents.ordered(placings.agents)
+    for agent_id in [view.identity.agent_id for view in order.rising("by status", status)]:
+        await tell(bus, agent_id, inputs.Recheck())
 
 
 class Agents:
@@ -125,6 +131,7 @@ class Agents:
         return view
 
     async def ensure(self, agent_id: str) -> None:
+        """Create it, unless it exists."""
         try:
             await self._sender.agent(agent_id)
         except HolonError:
@@ -155,6 +162,7 @@ class Agents:
             bounded_by=agent.makers,
             sandbox_in_force=in_force.sandbox,
             network_in_force=in_force.network,
+            families_in_force=in_force.families,
         )
 
     async def set_policy(self, agent_id: str, policy: Policy | str | dict[str, Any]) -> PolicyView:
@@ -163,16 +171,20 @@ class Agents:
         await self._command(agent_id, inputs.SetPolicy(policy=policy))
         return await self.policy(agent_id)
 
-    async def pause(self, paused: bool = True) -> None:
+    async def pause(self) -> None:
         """While paused no agent calls a model or starts a call. Commands that run go on."""
-        await self._bus.change_world(paused=paused)
-        await self.recheck_parked("running" if paused else "parked")
+        await self._bus.change_world(paused=True)
+        await recheck(self._bus, "running")
 
-    async def preview(self, agent_id: str, work_item_id: str | None = None) -> Preview:
+    async def resume(self) -> None:
+        await self._bus.change_world(paused=False)
+        await recheck(self._bus, "parked")
+
+    async def preview(self, agent_id: str, *, work_item_id: str | None = None) -> Preview:
         """The request for the next reply of an item, or of the general conversation."""
         agent_id, thread = await self._sender.agent_id(agent_id), GENERAL
-        if work_item_id:
-            thread = (await Work(self._sender).get_open(work_item_id, agent_id)).id
+        if work_item_id and work_item_id != GENERAL:
+            thread = (await self._sender.open_item(work_item_id, agent_id)).id
         asked = AskPreview(agent_id=agent_id, thread=thread)
         preview = await self._bus.ask(layout.PREVIEWS, asked, Preview, timeout=45)
         if preview.error:
@@ -208,10 +220,16 @@ class Agents:
         attachments: Sequence[Upload] = (),
         run: RunOptions | None = None,
     ) -> Queued:
-        """Speak as the operator. With `run`, the message's id names the run for `Runs`."""
+        """Speak as the operator. With `run`, the message's id names the run for `Runs`.
+
+        With no `work_item_id` it answers the agent's one open question, if there is just one.
+        With `general` it never does.
+        """
 
         async def item_id(given: str | None) -> str | None:
-            return (await Work(self._sender).get_open(given, agent_id)).id if given else None
+            if not given or given == GENERAL:
+                return given or None
+            return (await self._sender.open_item(given, agent_id)).id
 
         view, work_item_id, events_seq = await asyncio.gather(
             self._sender.agent(agent_id), item_id(work_item_id), self._bus.events_end()
@@ -235,6 +253,7 @@ class Agents:
         self,
         agent_id: str,
         text: str,
+        *,
         priority: Priority = "normal",
         source: str = "",
         attachments: Sequence[Attachment] = (),
@@ -252,7 +271,7 @@ class Agents:
         return await self._sender.say(view.identity.agent_id, say, origin)
 
     async def enqueue_json(
-        self, agent_id: str, data: Any, priority: Priority = "normal", source: str = ""
+        self, agent_id: str, data: Any, *, priority: Priority = "normal", source: str = ""
     ) -> Queued:
         """A payload too long for a model is stored whole, and its start and end are shown."""
         _refuse_interjection(priority)  # Before the payload is stored.
@@ -263,15 +282,10 @@ class Agents:
             blob = await self._bus.codec.put_blob(whole)
             kind = "application/json"
             kept = [Attachment(name="payload.json", media_type=kind, size=len(whole), blob=blob)]
-        return await self.enqueue(agent_id, clip(text, SHOWN_PAYLOAD_BYTES), priority, source, kept)
-
-    async def recheck_parked(self, status: AgentStatus = "parked") -> None:
-        """Have parked agents look again now, because settings or keys changed."""
-        order = await self._bus.agents.ordered(placings.agents)
-        for agent_id in [view.identity.agent_id for view in order.rising("by status", status)]:
-            origin, body = Origin(kind="runtime"), inputs.Recheck()
-            given = inputs.Input(id=uuid.uuid4().hex, created_at=now(), origin=origin, body=body)
-            await self._bus.send(agent_id, given)
+        text = clip(text, SHOWN_PAYLOAD_BYTES)
+        return await self.enqueue(
+            agent_id, text, priority=priority, source=source, attachments=kept
+        )
 
     async def _command(self, agent_id: str, command: inputs.Body, check: bool = True) -> AgentView:
         agent_id = await self._sender.agent_id(agent_id) if check else agent_id

@@ -1,21 +1,20 @@
 """The operator's inbox."""
 
 import builtins
-import uuid
 
 from holon import inputs
 from holon.agents import MAIN
-from holon.messages import RUNTIME
 from holon.records import HolonError
 from holon.rules.budgets import amount_in
 from holon.work import Ask
-from holon_bus.bus import now
-from holon_bus.client.sender import Queued, Sender, check_text
+from holon_bus.bus import Bus
+from holon_bus.client.sender import Queued, Sender, check_text, tell
 
 
 class Asks:
     def __init__(self, sender: Sender) -> None:
         self._sender, self._bucket = sender, sender.bus.asks
+        self.notice = Notices(sender.bus).post
 
     async def list(
         self, agent_id: str | None = None, *, limit: int = 100, cursor: str | None = None
@@ -63,17 +62,27 @@ class Asks:
         await self._sender.command(ask.agent_id, inputs.DismissAsk(ask_id=ask.id))
         return await self.get(ask.id)
 
-    async def notice(self, topic: str, text: str | None, agent_id: str = MAIN) -> None:
-        """Put word of a fault in the inbox, where a topic stands once. None takes it out."""
-        body = inputs.Notice(topic=topic, text=text)
-        given = inputs.Input(id=uuid.uuid4().hex, created_at=now(), origin=RUNTIME, body=body)
-        await self._sender.bus.send(agent_id, given)
-
     async def _open(self, id: str) -> Ask:
         ask = await self.get(id)
         if ask.status != "open" and not await self._sender.is_repeat(ask.agent_id):
             _require_open(ask)
         return ask
+
+
+class Notices:
+    """Word of faults, from the parts of Holon."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+
+    async def post(self, topic: str, text: str | None, agent_id: str = MAIN) -> None:
+        """A topic stands in the inbox once. None takes it out."""
+        await tell(self._bus, agent_id, inputs.Notice(topic=topic, text=text))
+
+
+def command_for(ask: Ask) -> str:
+    """What an operator types to meet it."""
+    return f"holon approve {ask.id}" if ask.approval or ask.over else f"holon answer {ask.id} TEXT"
 
 
 def _require_open(ask: Ask) -> None:

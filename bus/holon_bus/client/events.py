@@ -13,7 +13,7 @@ from holon.records import HolonError, Record
 from holon.resources import canonical
 from holon.text import headline, size
 from holon_bus import layout
-from holon_bus.bus import now
+from holon_bus.bus import Bus, now
 from holon_bus.client.sender import Sender
 from holon_bus.codec import NewerFormat, Undecodable
 
@@ -47,7 +47,8 @@ class EventView(Record):
 
 class Events:
     def __init__(self, sender: Sender) -> None:
-        self._sender, self._bus = sender, sender.bus
+        self._sender, self._bus, self._log = sender, sender.bus, EventLog(sender.bus)
+        self.store, self.append, self.routed = self._log.store, self._log.append, self._log.routed
 
     async def publish(
         self,
@@ -63,25 +64,11 @@ class Events:
             id=id or self._sender.key or uuid.uuid4().hex,
             source=source,
             resource=resource,
-            type=type,
+            type=type.strip(),
             data=json.dumps(data, ensure_ascii=False),
             received_at=now(),
         )
-        return await self.store(event)
-
-    async def store(self, event: OutsideEvent) -> Published:
-        """For sources. An event with a `key` is also a duplicate of another source's with it."""
-        event = checked(event)
-        await self._bus.room.require(len(event.data))
-        return await self.append(event)
-
-    async def append(self, event: OutsideEvent) -> Published:
-        """For one of a batch that is `checked`, and for all of which there is room."""
-        subject, data = layout.events(event.source), await self._bus.codec.encode(event)
-        seq, duplicate = await self._bus.connection.append(
-            subject, data, id=event.key or event.id, any_subject=bool(event.key)
-        )
-        return Published(id=event.id, seq=seq, resource=event.resource, duplicate=duplicate)
+        return await self._log.store(event)
 
     async def list(
         self,
@@ -95,10 +82,11 @@ class Events:
         below = min(cursor or 2**62, await self._bus.events_end() + 1)
         gone = await self._dropped()
         seqs = [*range(below - 1, max(below - 1 - _SEARCHED_EVENTS, gone), -1)]
+        source = source and source.strip().lower()
         if resource:
             positions = await self._bus.routes.positions(canonical(resource))
             seqs = [seq for seq in reversed(positions) if gone < seq < below]
-        found, routed = [], await self.routed()
+        found, routed = [], await self._log.routed()
         for seq in seqs:
             with contextlib.suppress(Undecodable, NewerFormat):
                 event = await self._bus.routes.event(seq)
@@ -114,18 +102,11 @@ class Events:
                 text = f"Event {seq} was dropped: it was past the limits in the storage settings."
                 raise HolonError("not_found", text, "`holon doctor` shows them.")
             raise HolonError("not_found", f"There is no event {seq}.", "See `holon event list`.")
-        return (await self._view(event, seq, await self.routed())).but(data=json.loads(event.data))
+        view = await self._view(event, seq, await self._log.routed())
+        return view.but(data=json.loads(event.data))
 
     async def _dropped(self) -> int:
         return max((await self._bus.connection.state(layout.EVENTS))["first_seq"] - 1, 0)
-
-    async def routed(self) -> int:
-        """The sequence up to which the router is done."""
-        with contextlib.suppress(HolonError):  # No router has run yet.
-            name = f"{layout.ROUTER.stream}.{layout.ROUTER.name}"
-            info = await self._bus.connection.api(f"CONSUMER.INFO.{name}")
-            return int(info["ack_floor"]["stream_seq"])
-        return 0
 
     async def _view(self, event: OutsideEvent, seq: int, routed: int) -> EventView:
         fates = await self._bus.routes.fates(seq)
@@ -137,6 +118,35 @@ class Events:
         fields = event.model_dump(include=set(EventView.model_fields) - {"data", "summary"})
         summary = headline(event.summary or ("" if event.data == "null" else event.data), 300)
         return EventView(**fields, seq=seq, summary=summary, fates=tuple(fates), went=went)
+
+
+class EventLog:
+    """The stream itself, for sources and retention."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+
+    async def store(self, event: OutsideEvent) -> Published:
+        """An event with a `key` is also a duplicate of another source's with it."""
+        event = checked(event)
+        await self._bus.room.require(len(event.data))
+        return await self.append(event)
+
+    async def append(self, event: OutsideEvent) -> Published:
+        """For one of a batch that is `checked`, and for all of which there is room."""
+        subject, data = layout.events(event.source), await self._bus.codec.encode(event)
+        seq, duplicate = await self._bus.connection.append(
+            subject, data, id=event.key or event.id, any_subject=bool(event.key)
+        )
+        return Published(id=event.id, seq=seq, resource=event.resource, duplicate=duplicate)
+
+    async def routed(self) -> int:
+        """The sequence up to which the router is done."""
+        with contextlib.suppress(HolonError):  # No router has run yet.
+            name = f"{layout.ROUTER.stream}.{layout.ROUTER.name}"
+            info = await self._bus.connection.api(f"CONSUMER.INFO.{name}")
+            return int(info["ack_floor"]["stream_seq"])
+        return 0
 
 
 def checked(event: OutsideEvent) -> OutsideEvent:

@@ -53,16 +53,13 @@ class Line(Record):
 class History:
     def __init__(self, sender: Sender) -> None:
         self._sender, self._journal = sender, sender.bus.journal
-
-    async def owner(self, agent_id: str) -> str:
-        """The id of an agent that has a history, which a retired one still does."""
-        return await self._sender.agent_id(agent_id, or_deleted=True)
+        self.owner = self._owner
 
     async def briefs(
         self, agent_id: str, *, limit: int = 100, cursor: str | None = None
     ) -> list[Brief]:
         """Newest first. The cursor is the id of the last brief of the page before."""
-        entry = await self._journal.head(await self.owner(agent_id))
+        entry = await self._journal.head(await self._owner(agent_id))
         found: list[Brief] = []
         while entry and len(found) < limit:
             for event in reversed(entry.commit.events):
@@ -98,7 +95,7 @@ class History:
         order: Literal["asc", "desc"] = "desc",
         types: Collection[str] = (),
     ) -> EventPage:
-        agent_id = await self.owner(agent_id)
+        agent_id = await self._owner(agent_id)
         low, high = after_seq or 0, 2**62 if before_seq is None else before_seq
         found = await self._take(agent_id, low, high, limit, order, types)
         seqs = sorted(event.event_seq for event in found)
@@ -119,7 +116,7 @@ class History:
         self, agent_id: str | None, after_seq: int, *, live: bool = False
     ) -> AsyncGenerator[JournalEvent | Live]:
         """Events after a number, without gap or repeat, of one agent or of all."""
-        name = await self.owner(agent_id) if agent_id else "*"
+        name = await self._owner(agent_id) if agent_id else "*"
         arrivals: asyncio.Queue[JournalEvent | Live | Exception] = asyncio.Queue(_LIVE_BACKLOG)
 
         async def read_journal() -> None:
@@ -148,6 +145,9 @@ class History:
             while not isinstance(arrival := await arrivals.get(), Exception):
                 yield arrival
             raise arrival
+
+    async def _owner(self, agent_id: str) -> str:
+        return await self._sender.agent_id(agent_id, or_deleted=True)
 
     async def _take(
         self, agent_id: str, low: int, high: int, limit: int, order: str, types: Collection[str]

@@ -4,15 +4,12 @@ import asyncio
 from collections.abc import Sequence
 
 from holon import library
-from holon.agents import DEFAULT_HOST, valid_name
+from holon.agents import DEFAULT_HOST, MAIN, valid_name
 from holon.guidance import PrepareHome
 from holon.jobs import Read, ReadSandbox, SandboxState
 from holon.library import Answer, Changes, Problem, Skill, Source, Template, TemplateInfo
 from holon.records import HolonError
-from holon_bus import layout
-from holon_bus.bus import HostAbsent
 from holon_bus.client.sender import Sender
-from holon_bus.connection import Unreachable
 
 ANSWER_SECONDS = library.FETCH_SECONDS + 10
 AGENTS_AT_ONCE = 8
@@ -28,7 +25,7 @@ class Library:
         answer = await self._ask(library.ListTemplates(), host)
         return [Template(**dict(template)) for template in answer.templates]
 
-    async def template(self, id: str, host: str | None = None) -> TemplateInfo:
+    async def template(self, id: str, *, host: str | None = None) -> TemplateInfo:
         return (await self._ask(library.ListTemplates(id=id), host)).templates[0]
 
     async def install_templates(
@@ -42,10 +39,10 @@ class Library:
         wish = library.Install(kind="template", source=source, names=tuple(names), force=force)
         return await self._change(wish, host)
 
-    async def remove_template(self, id: str, host: str | None = None) -> Changes:
+    async def remove_template(self, id: str, *, host: str | None = None) -> Changes:
         return await self._change(library.Remove(kind="template", name=id), host)
 
-    async def skills(self, agent_id: str | None = None, host: str | None = None) -> list[Skill]:
+    async def skills(self, agent_id: str | None = None, *, host: str | None = None) -> list[Skill]:
         return list((await self._ask(library.ListSkills(), host, agent_id)).skills)
 
     async def add_skills(
@@ -71,7 +68,7 @@ class Library:
         return await self._change(library.UpdateSkills(name=name, force=force), host, agent_id)
 
     async def remove_skill(
-        self, name: str, agent_id: str | None = None, host: str | None = None
+        self, name: str, *, agent_id: str | None = None, host: str | None = None
     ) -> Changes:
         return await self._change(library.Remove(kind="skill", name=name), host, agent_id)
 
@@ -79,7 +76,9 @@ class Library:
         wish = library.EnableSkill(name=name, enabled=enabled)
         return (await self._ask(wish, None, agent_id)).skills[0]
 
-    async def problems(self, agent_id: str | None = None, host: str | None = None) -> list[Problem]:
+    async def problems(
+        self, agent_id: str | None = None, *, host: str | None = None
+    ) -> list[Problem]:
         """What is broken among an agent's skills, on a host, or else for all hosts and agents."""
         if agent_id is not None:
             host = (await self._sender.agent(agent_id)).identity.host
@@ -98,10 +97,10 @@ class Library:
             found += [problem for each in await asyncio.gather(*asks) for problem in each]
         return list(dict.fromkeys(found))
 
-    async def sandbox(self, host: str | None = None) -> SandboxState:
+    async def sandbox(self, *, host: str | None = None) -> SandboxState:
         """Which modes of sandbox work on a host."""
         host = valid_name(DEFAULT_HOST if host is None else host, "host name")
-        outcome = await self._bus.ask_host(host, Read(agent_id="main", query=ReadSandbox()), 0)
+        outcome = await self._bus.ask_host(host, Read(agent_id=MAIN, query=ReadSandbox()), 0)
         if not outcome.ok:
             raise HolonError("unavailable", outcome.text)
         return SandboxState.model_validate(outcome.data)
@@ -133,15 +132,8 @@ class Library:
             holder = library.Holder(agent_id=agent.agent_id, home=home, root=view.active_workspace)
             host = agent.host
         host = valid_name(DEFAULT_HOST if host is None else host, "host name")
-        subject, request = (
-            layout.host_part(host, "library"),
-            library.Request(wish=wish, holder=holder),
-        )
-        try:
-            answer = await self._bus.ask(subject, request, Answer, ANSWER_SECONDS)
-        except Unreachable:
-            await self._bus.events_end()  # Raises if it is the bus that is away.
-            raise HostAbsent(f"The host {host}") from None
+        request = library.Request(wish=wish, holder=holder)
+        answer = await self._sender.ask_part(host, "library", request, Answer, ANSWER_SECONDS)
         if answer.refusal:
             raise HolonError(*answer.refusal)
         return answer

@@ -53,7 +53,7 @@ class Memory:
         return Search(hits=tuple(best), **dict(coverage))
 
     async def get(
-        self, ref: str, agent_id: str | None = None, offset: int = 0, limit: int = MAX_PAGE_BYTES
+        self, ref: str, agent_id: str | None = None, *, offset: int = 0, limit: int = MAX_PAGE_BYTES
     ) -> Page:
         """A reference that names no agent is that of `agent_id`, or else of the default agent."""
         if offset < 0 or limit < 1:

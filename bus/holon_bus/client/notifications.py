@@ -6,33 +6,44 @@ import secrets
 from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
-from holon.agents import valid_name
 from holon.notifications import TOPIC, Kind, Target, TargetView, Way
 from holon.records import HolonError
 from holon_bus import layout
-from holon_bus.buckets import Bucket
-from holon_bus.bus import now
-from holon_bus.client.asks import Asks
+from holon_bus.bus import Bus, now
+from holon_bus.client.asks import Notices
+from holon_bus.client.registry import Registry
 from holon_bus.client.sender import Sender
+
+
+class Targets(Registry[Target]):
+    """With their URLs and secrets, for the code that sends."""
+
+    def __init__(self, bus: Bus) -> None:
+        super().__init__(bus, "notify", Target, "target", "notify")
+        self._notices = Notices(bus)
+
+    async def update(self, target: Target, how: Callable[[Target], Target]) -> None:
+        """Unless it was removed meanwhile, or another has taken its name."""
+        await self.bucket.change(
+            target.name, lambda t: how(t) if t and t.created_at == target.created_at else t
+        )
+
+    async def mention(self, name: str, text: str | None) -> None:
+        """Put word of a target in the inbox, or take it out."""
+        await self._notices.post(f"{TOPIC}:{name}", text)
 
 
 class Notifications:
     def __init__(self, sender: Sender) -> None:
-        self._sender, self._bus = sender, sender.bus
-        self._bucket = Bucket(self._bus.connection, self._bus.codec, "notify", Target)
+        self._sender, self._bus, self._kept = sender, sender.bus, Targets(sender.bus)
+        self.all, self.get = self._kept.all, self._kept.get
+        self.update, self.mention = self._kept.update, self._kept.mention
 
-    async def list(self, limit: int = 1000, cursor: str | None = None) -> builtins.list[TargetView]:
+    async def list(
+        self, *, limit: int = 1000, cursor: str | None = None
+    ) -> builtins.list[TargetView]:
         """By name, without their URLs. The cursor is the last name of the page before."""
-        return [target.view for target in await self.all() if target.name > (cursor or "")][:limit]
-
-    async def all(self) -> builtins.list[Target]:
-        """With their URLs and secrets, for the code that sends."""
-        return sorted((await self._bucket.all()).values(), key=lambda target: target.name)
-
-    async def get(self, name: str) -> Target:
-        if target := await self._bucket.get(_valid(name)):
-            return target
-        raise HolonError("not_found", f"There is no target {name}.", "See `holon notify list`.")
+        return [target.view for target in (await self._kept.all(cursor))[:limit]]
 
     async def add(
         self,
@@ -47,10 +58,12 @@ class Notifications:
     ) -> Target:
         """It gets what happens from now on. A webhook with no secret is given one."""
         label = "webhook" if way == "webhook" else url.partition("://")[0].lower()
-        others = {other.name: other for other in await self.all()}
+        others = {other.name: other for other in await self._kept.all()}
         names = (label if n == 1 else f"{label}-{n}" for n in itertools.count(1))
         target = Target(
-            name=next(n for n in names if n not in others) if name is None else _valid(name),
+            name=self._kept.valid(
+                next(n for n in names if n not in others) if name is None else name
+            ),
             way=way,
             url=url,
             shown_url=_shown(url),
@@ -73,32 +86,15 @@ class Notifications:
             return target
 
         wanted = url, target.agents, target.kinds
-        await self._bucket.change(target.name, added)
+        await self._kept.bucket.change(target.name, added)
         return target
 
     async def remove(self, name: str) -> TargetView:
         """What has not reached it yet is dropped."""
-        target = await self.get(name)
-        await self._bucket.change(target.name, lambda _: None)
+        target = await self._kept.remove(name)
         if target.failures:
-            await self.mention(target.name, None)
+            await self._kept.mention(target.name, None)
         return target.view
-
-    async def update(self, target: Target, how: Callable[[Target], Target]) -> None:
-        """Unless it was removed meanwhile, or another has taken its name."""
-        await self._bucket.change(
-            target.name, lambda t: how(t) if t and t.created_at == target.created_at else t
-        )
-
-    async def mention(self, name: str, text: str | None) -> None:
-        """Put word of a target in the inbox, or take it out."""
-        await Asks(self._sender).notice(f"{TOPIC}:{name}", text)
-
-
-def _valid(name: str) -> str:
-    if "://" in name:  # The usual refusal would repeat the URL.
-        raise HolonError("invalid", "That is a URL, not a name.", "See `holon notify list`.")
-    return valid_name(name, "target name")
 
 
 def _shown(url: str) -> str:

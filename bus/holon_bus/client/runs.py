@@ -10,6 +10,7 @@ from holon.records import HolonError, Record
 from holon.state import State
 from holon.views import RunStatus, run_status, serves
 from holon_bus import layout
+from holon_bus.client.asks import command_for
 from holon_bus.client.history import History
 from holon_bus.client.sender import Sender
 
@@ -81,8 +82,7 @@ class Runs:
             return run.but(final_text="The agent is stopped.", continue_with=command)
         if asks:
             text = "\n\n".join(ask.text for ask in asks)
-            how = "approve {}" if asks[0].approval or asks[0].over else "answer {} TEXT"
-            return run.but(final_text=text, continue_with=f"holon {how.format(asks[0].id)}")
+            return run.but(final_text=text, continue_with=command_for(asks[0]))
         briefs = await History(self._sender).briefs(state.agent_id, limit=50)
         texts = [b.text for b in briefs if (b.run_id, b.kind) == (run_id, "result")][:1]
         texts += [f"Waiting for: {wait.reason}" for wait in waits]

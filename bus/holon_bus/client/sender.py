@@ -11,15 +11,16 @@ from holon import inputs
 from holon.agents import valid_name
 from holon.events import CommandAccepted, InputRefused
 from holon.jobs import FindDirectory, Read
-from holon.messages import Origin
+from holon.messages import RUNTIME, Origin
 from holon.records import HolonError, Record, derive_id
 from holon.rules.admission import seen_as
 from holon.text import size
-from holon.views import AgentView
-from holon_bus import placings
+from holon.views import AgentView, WorkView
+from holon_bus import layout, placings
 from holon_bus.buckets import Bucket
-from holon_bus.bus import Bus, now
+from holon_bus.bus import Bus, HostAbsent, now
 from holon_bus.codec import R
+from holon_bus.connection import Unreachable
 from holon_bus.journal import Committed
 from holon_bus.ordering import Place, Placing
 from holon_bus.placings import Listed
@@ -27,6 +28,7 @@ from holon_bus.placings import Listed
 MAX_TEXT_BYTES = 2**20
 COMMAND_SECONDS = 20
 _SEARCHED_COMMITS = 2000
+_KINDS = [body.model_fields["kind"].default for body in get_args(inputs.Body)]
 
 
 class Queued(Record):
@@ -88,6 +90,22 @@ class Sender:
             raise HolonError("invalid", outcome.text)
         return outcome.directory
 
+    async def ask_part(
+        self, host: str, part: str, request: Record, kind: type[R], seconds: float
+    ) -> R:
+        """Ask one part of a host's worker, without waiting for a host that is away."""
+        try:
+            return await self.bus.ask(layout.host_part(host, part), request, kind, seconds)
+        except Unreachable:
+            await self.bus.events_end()  # Raises if it is the bus that is away.
+            raise HostAbsent(f"The host {host}") from None
+
+    async def open_item(self, id: str, agent_id: str | None) -> WorkView:
+        item = await self.find(self.bus.work_items, "WorkItem", id, agent_id)
+        if item.state != "open" and not await self.is_repeat(item.agent_id):
+            raise HolonError("conflict", f"{item.id} is already {item.state}.")
+        return item
+
     async def find(self, bucket: Bucket[R], what: str, id: str, agent_id: str | None) -> R:
         """The record with this id or unique prefix, with or without its `work_` or `task_`."""
         if agent_id is not None:
@@ -137,8 +155,8 @@ class Sender:
         if self.key is None:
             return False
         seen = (await self.bus.journal.load(agent_id)).state.seen
-        kinds = (body.model_fields["kind"].default for body in get_args(inputs.Body))
-        return any(seen_as(self._id(agent_id, kind, self.operator)) in seen for kind in kinds)
+        # One key may stand for several inputs, which differ in kind.
+        return any(seen_as(self._id(agent_id, kind, self.operator)) in seen for kind in _KINDS)
 
     def _id(self, agent_id: str, kind: str, origin: Origin) -> str:
         return derive_id("msg", agent_id, kind, origin.kind, self.key or uuid.uuid4())
@@ -176,6 +194,12 @@ class Sender:
                 if (searched := searched + 1) > _SEARCHED_COMMITS:
                     break
         raise HolonError("conflict", "The request was carried out, but its outcome is long gone.")
+
+
+async def tell(bus: Bus, agent_id: str, body: inputs.Body) -> None:
+    """Send input as the runtime, with no wait for its outcome."""
+    given = inputs.Input(id=uuid.uuid4().hex, created_at=now(), origin=RUNTIME, body=body)
+    await bus.send(agent_id, given)
 
 
 def check_text(text: str, *, may_be_empty: bool = False) -> None:

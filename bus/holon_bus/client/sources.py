@@ -2,14 +2,13 @@
 
 import builtins
 import re
+from typing import Any
 
-from holon.agents import valid_name
 from holon.records import HolonError
 from holon.resources import canonical
 from holon.sources import FIELD, Kind, Source, SourceView
-from holon_bus.buckets import Bucket
-from holon_bus.bus import now
-from holon_bus.client.callbacks import Callbacks
+from holon_bus.bus import Bus, now
+from holon_bus.client.registry import Registry
 from holon_bus.client.sender import Sender
 from holon_bus.client.tokens import new_secret
 
@@ -17,24 +16,27 @@ MAX_SECRET = 1024
 BUILT_IN = ("api", "callback")
 
 
-class Sources:
-    def __init__(self, sender: Sender) -> None:
-        self._bus = bus = sender.bus
-        self._bucket = Bucket(bus.connection, bus.codec, "sources", Source)
-        self.callbacks = Callbacks(sender)
+def source_registry(bus: Bus) -> Registry[Source]:
+    return Registry(bus, "sources", Source, "source", "source")
 
-    async def list(self, limit: int = 1000, cursor: str | None = None) -> builtins.list[SourceView]:
+
+class Sources:
+    callbacks: Any
+
+    def __init__(self, sender: Sender) -> None:
+        self._bus, self._kept = sender.bus, source_registry(sender.bus)
+
+    async def list(
+        self, *, limit: int = 1000, cursor: str | None = None
+    ) -> builtins.list[SourceView]:
         """By name, without their secrets. The cursor is the last name of the page before."""
-        return [source.view for source in await self.all() if source.name > (cursor or "")][:limit]
+        return [source.view for source in (await self._kept.all(cursor))[:limit]]
 
     async def all(self) -> builtins.list[Source]:
-        """With their secrets, for the code that serves them."""
-        return sorted((await self._bucket.all()).values(), key=lambda source: source.name)
+        return await self._kept.all()
 
     async def get(self, name: str) -> Source:
-        if source := await self._bucket.get(valid_name(name, "source name")):
-            return source
-        raise HolonError("not_found", f"There is no source {name}.", "See `holon source list`.")
+        return await self._kept.get(name)
 
     async def add(
         self,
@@ -50,7 +52,7 @@ class Sources:
         """Without a secret, one is generated."""
         generated = ("whsec_" if kind == "webhook" else "") + new_secret()
         source = Source(
-            name=valid_name(name, "source name"),
+            name=self._kept.valid(name),
             kind=kind,
             secret=generated if secret is None else secret,
             resource=resource,
@@ -67,21 +69,20 @@ class Sources:
                 raise HolonError("conflict", f"There is a source {old.name} already.", hint)
             return source
 
-        await self._bucket.change(source.name, added)
+        await self._kept.bucket.change(source.name, added)
         await self._note_presence()
         return source
 
     async def remove(self, name: str) -> SourceView:
         """Its events stay."""
-        source = await self.get(name)
-        await self._bucket.change(source.name, lambda _: None)
+        source = await self._kept.remove(name)
         await self._note_presence()
         return source.view
 
     async def _note_presence(self) -> None:
         # Looks again after writing, in case another change came in between.
         noted = None
-        while (present := any(source.kind != "github" for source in await self.all())) != noted:
+        while (present := any(one.kind != "github" for one in await self._kept.all())) != noted:
             await self._bus.note_present("sources", noted := present)
 
 

@@ -43,13 +43,14 @@ class Subscriptions:
     ) -> Subscription:
         """Adding the same one again changes nothing, but may ask for a backfill."""
         agent_id = await self._sender.agent_id(agent_id)
-        _check(match or {}, open_work_item, bool(workspace or backfill))
+        match = {path.strip(): wanted for path, wanted in (match or {}).items()}
+        _check(match, open_work_item, bool(workspace or backfill))
         new = Subscription(
             id=derive_id("sub", self._sender.key or uuid.uuid4()),
             agent_id=agent_id,
             resource=canonical(resource),
-            type=type or "*",
-            match=match or {},
+            type=type.strip() or "*",
+            match=match,
             open_work_item=open_work_item,
             workspace=await self._sender.directory(agent_id, workspace) if workspace else None,
             backfill=backfill,

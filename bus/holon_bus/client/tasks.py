@@ -10,7 +10,6 @@ from holon.records import HolonError
 from holon.text import size
 from holon.work import Task, TaskStatus
 from holon_bus.client.sender import Sender, check_text
-from holon_bus.client.work import Work
 
 
 class TaskOutput(Output):
@@ -42,13 +41,13 @@ class Tasks:
         return await self._sender.find(self._bucket, "task", id, agent_id)
 
     async def run(
-        self, agent_id: str, summary: str, command: RunCommand, work_item_id: str | None = None
+        self, agent_id: str, summary: str, command: RunCommand, *, work_item_id: str | None = None
     ) -> Task:
         check_text(command.cmd)
         agent_id = await self._sender.agent_id(agent_id)
         await self._sender.bus.room.require()
         if work_item_id:
-            work_item_id = (await Work(self._sender).get_open(work_item_id, agent_id)).id
+            work_item_id = (await self._sender.open_item(work_item_id, agent_id)).id
         start = inputs.StartTask(summary=summary, command=command, work_item_id=work_item_id)
         return await self.get(await self._sender.command(agent_id, start), agent_id)
 
@@ -65,16 +64,7 @@ class Tasks:
         outcome = await self._sender.bus.ask_host(agent.identity.host, read)
         if outcome.output is None:
             raise HolonError("not_found", outcome.text)
-        known = outcome.output.ending or task
-        return TaskOutput(
-            **dict(outcome.output),
-            id=task.id,
-            task_id=task.id,
-            kind=task.kind,
-            summary=task.summary,
-            status=known.status,
-            exit_status=known.exit_status,
-        )
+        return _of_task(task, outcome.output)
 
     async def input(
         self, id: str, text: str, agent_id: str | None = None, *, close: bool = False
@@ -97,15 +87,19 @@ class Tasks:
                     await asyncio.sleep(0.1)
                     task = await self.get(task.id, task.agent_id)
         length = size(task.report)
-        return TaskOutput(
-            id=task.id,
-            task_id=task.id,
-            kind=task.kind,
-            summary=task.summary,
-            status=task.status,
-            exit_status=None,
-            text=task.report,
-            next_offset=length,
-            total_bytes=length,
-            ending=Ending.model_validate({"status": task.status}) if task.ended_at else None,
-        )
+        ending = Ending.model_validate({"status": task.status}) if task.ended_at else None
+        report = Output(text=task.report, next_offset=length, total_bytes=length, ending=ending)
+        return _of_task(task, report)
+
+
+def _of_task(task: Task, output: Output) -> TaskOutput:
+    known = output.ending or task
+    return TaskOutput(
+        **dict(output),
+        id=task.id,
+        task_id=task.id,
+        kind=task.kind,
+        summary=task.summary,
+        status=known.status,
+        exit_status=known.exit_status,
+    )

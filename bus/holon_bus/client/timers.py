@@ -7,7 +7,6 @@ from holon.rules.timers import first_fire
 from holon.work import Timer
 from holon_bus.bus import now
 from holon_bus.client.sender import Sender
-from holon_bus.client.work import Work
 
 
 class Timers:
@@ -34,7 +33,7 @@ class Timers:
         agent_id = await self._sender.agent_id(agent_id)
         first = first_fire(schedule, now())
         if work_item_id:
-            work_item_id = (await Work(self._sender).get_open(work_item_id, agent_id)).id
+            work_item_id = (await self._sender.open_item(work_item_id, agent_id)).id
         command = inputs.SetTimer(
             summary=summary,
             schedule=schedule.but(at=first) if schedule.at else schedule,

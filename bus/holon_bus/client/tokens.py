@@ -7,10 +7,9 @@ import secrets
 from datetime import datetime
 from typing import Literal
 
-from holon.agents import valid_name
 from holon.records import HolonError, Record
-from holon_bus.buckets import Bucket
-from holon_bus.bus import now
+from holon_bus.bus import Bus, now
+from holon_bus.client.registry import Registry
 from holon_bus.client.sender import Sender
 
 Role = Literal["operator", "viewer"]
@@ -40,41 +39,44 @@ class _Kept(Record):
     digest: str
 
 
+class Holders(Registry[_Kept]):
+    def __init__(self, bus: Bus) -> None:
+        super().__init__(bus, "tokens", _Kept, "token", "token")
+
+    async def of(self, token: str) -> TokenView | None:
+        """Whose it is, as of now."""
+        if not token.startswith(PREFIX):
+            return None
+        digest = _digest(token)
+        return next((one.view for one in await self.all() if one.digest == digest), None)
+
+
 class Tokens:
     def __init__(self, sender: Sender) -> None:
         self._author = sender.operator.name or "operator"
-        self._bucket = Bucket(sender.bus.connection, sender.bus.codec, "tokens", _Kept)
+        self._kept = Holders(sender.bus)
 
-    async def list(self, limit: int = 1000, cursor: str | None = None) -> builtins.list[TokenView]:
+    async def list(
+        self, *, limit: int = 1000, cursor: str | None = None
+    ) -> builtins.list[TokenView]:
         """By name. The cursor is the last name of the page before."""
-        kept = await self._bucket.all()
-        return [kept[name].view for name in sorted(kept) if name > (cursor or "")][:limit]
+        return [one.view for one in (await self._kept.all(cursor))[:limit]]
 
     async def create(self, name: str, role: Role) -> NewToken:
-        name, token = valid_name(name, "token name"), PREFIX + new_secret()
+        name, token = self._kept.valid(name), PREFIX + new_secret()
         if name == "operator":
             text = "The name operator stands for the home's own token."
             raise HolonError("invalid", text, "Use the name of whoever will hold it.")
         view = TokenView(name=name, role=role, created_at=now(), created_by=self._author)
         new = _Kept(view=view, digest=_digest(token))
-        await self._bucket.change(name, lambda old: old or new)
-        if await self._bucket.get(name) != new:
+        await self._kept.bucket.change(name, lambda old: old or new)
+        if await self._kept.bucket.get(name) != new:
             hint = f"To replace it, first `holon token revoke {name}`."
             raise HolonError("conflict", f"There is a token {name} already.", hint)
         return NewToken(**dict(view), token=token)
 
     async def revoke(self, name: str) -> TokenView:
-        if (kept := await self._bucket.get(valid_name(name, "token name"))) is None:
-            raise HolonError("not_found", f"There is no token {name}.", "See `holon token list`.")
-        await self._bucket.change(kept.view.name, lambda _: None)
-        return kept.view
-
-    async def holder(self, token: str) -> TokenView | None:
-        """Whose it is, as of now."""
-        if not token.startswith(PREFIX):
-            return None
-        digest, kept = _digest(token), (await self._bucket.all()).values()
-        return next((one.view for one in kept if one.digest == digest), None)
+        return (await self._kept.remove(name)).view
 
 
 def _digest(token: str) -> str:

@@ -1,17 +1,20 @@
 """Tokens and cost, by agent, model, day, WorkItem or turn."""
 
 import builtins
+import contextlib
+import heapq
 from collections import defaultdict
+from collections.abc import AsyncGenerator
 from datetime import timedelta
 from typing import Literal
 
+from holon.events import TurnEnded
 from holon.exchange import Usage
-from holon.records import Record
+from holon.records import HolonError, Record
 from holon.text import headline
 from holon.work import Day
 from holon_bus import placings
 from holon_bus.bus import now
-from holon_bus.client.history import History
 from holon_bus.client.sender import Sender
 
 By = Literal["agent", "model", "day", "item", "turn"]
@@ -39,25 +42,11 @@ class Usages:
         self, agent_id: str | None = None, days: int = 30
     ) -> builtins.list[Spending]:
         """Of the last `days` days, today included. What a deleted agent spent stays."""
-        if agent_id:
-            agent_id = await self._sender.agent_id(agent_id, or_deleted=True)
-        before = (now().astimezone().date() - timedelta(days=days)).isoformat()
-        views, past = await self._bus.agents.all(), await self._bus.usage.ordered(placings.by_date)
-        # A day moves from its agent's record to the bucket when the next begins.
-        latest = views.ordered(placings.agents).rising("spent on", after=(before,))
-        found: list[Day] = [view.today for view in latest if view.today]
-        found += past.rising("spent on", after=(before,))
-        spendings = []
-        for day in {(day.agent_id, day.date): day for day in found}.values():
-            payer = day.agent_id
-            for _ in range(8):
-                payer = (views[payer].identity.parent or payer) if payer in views else payer
-            if agent_id in (None, payer, day.agent_id):
-                spendings += [
-                    Spending(date=day.date, agent_id=payer, model=model, usage=usage)
-                    for model, usage in day.models.items()
-                ]
-        return spendings
+        return [
+            Spending(date=day.date, agent_id=payer, model=model, usage=usage)
+            for day, payer in await self._days(agent_id, days)
+            for model, usage in day.models.items()
+        ]
 
     async def today(self) -> Usage:
         order = await self._bus.agents.ordered(placings.agents)
@@ -65,11 +54,48 @@ class Usages:
         return Usage(**dict(zip(Usage.model_fields, map(sum, figures), strict=False)))
 
     async def list(
-        self, by: By = "agent", agent_id: str | None = None, days: int = 30, limit: int = 100
+        self,
+        by: By = "agent",
+        agent_id: str | None = None,
+        days: int = 30,
+        limit: int = 100,
+        cursor: str | None = None,
     ) -> builtins.list[UsageRow]:
-        """Days and turns come newest first, the others dearest first."""
-        if by == "turn":
-            return await self._turns(agent_id or "main", limit)
+        """Days and turns come newest first, the others dearest first. The cursor is a `key`."""
+        page = []
+        rows = self._turns(agent_id, days) if by == "turn" else self._sums(agent_id, by, days)
+        async with contextlib.aclosing(rows):
+            async for row in rows:
+                if cursor is None:
+                    page.append(row)
+                elif cursor == row.key:
+                    cursor = None
+                if len(page) == limit:
+                    break
+        if cursor is not None:
+            raise HolonError("invalid", "The cursor is not in this list.", "Start from the top.")
+        return page
+
+    async def _days(self, agent_id: str | None, days: int) -> builtins.list[tuple[Day, str]]:
+        """Each with the agent that pays for it."""
+        if agent_id is not None:
+            agent_id = await self._sender.agent_id(agent_id, or_deleted=True)
+        before = (now().astimezone().date() - timedelta(days=days)).isoformat()
+        views, past = await self._bus.agents.all(), await self._bus.usage.ordered(placings.by_date)
+        # A day moves from its agent's record to the bucket when the next begins.
+        latest = views.ordered(placings.agents).rising("spent on", after=(before,))
+        found: list[Day] = [view.today for view in latest if view.today]
+        found += past.rising("spent on", after=(before,))
+        paid = []
+        for day in {(day.agent_id, day.date): day for day in found}.values():
+            payer = day.agent_id
+            for _ in range(8):
+                payer = (views[payer].identity.parent or payer) if payer in views else payer
+            if agent_id in (None, payer, day.agent_id):
+                paid.append((day, payer))
+        return paid
+
+    async def _sums(self, agent_id: str | None, by: By, days: int) -> AsyncGenerator[UsageRow]:
         if by == "item":
             since = now() - timedelta(days=days)
             items = await self._sender.records(self._bus.work_items, agent_id)
@@ -80,20 +106,29 @@ class Usages:
             ]
         else:
             sums: dict[str, Usage] = defaultdict(Usage)
-            for one in await self.spendings(agent_id, days):
+            for one in await self.spendings(agent_id, days=days):
                 sums[{"agent": one.agent_id, "model": one.model, "day": one.date}[by]] += one.usage
             rows = [UsageRow(key=key, **dict(usage)) for key, usage in sums.items()]
         if by == "day":
-            return sorted(rows, key=lambda row: row.key, reverse=True)[:limit]
-        return sorted(rows, key=lambda row: (-row.cost_usd, -row.input_tokens, row.key))[:limit]
+            rows.sort(key=lambda row: row.key, reverse=True)
+        else:
+            rows.sort(key=lambda row: (-row.cost_usd, -row.input_tokens, row.key))
+        for row in rows:
+            yield row
 
-    async def _turns(self, agent_id: str, limit: int) -> builtins.list[UsageRow]:
-        page = await History(self._sender).events(agent_id, limit=limit, types=("turn_ended",))
-        return [
-            UsageRow(
-                key=event.payload["turn_id"],
-                label=f"{event.ts:%FT%TZ} {event.payload['thread']}: {event.payload['outcome']}",
-                **event.payload["usage"],
-            )
-            for event in page.events
-        ]
+    async def _turns(self, agent_id: str | None, days: int) -> AsyncGenerator[UsageRow]:
+        """The journals of those who spent something are read backwards together."""
+        journal, first_day = self._bus.journal, now().astimezone().date() - timedelta(days=days - 1)
+        spenders = {day.agent_id for day, _ in await self._days(agent_id, days)}
+        heads = [(-head.seq, head) for id in spenders if (head := await journal.head(id))]
+        heapq.heapify(heads)
+        while heads:
+            commit = heapq.heappop(heads)[1].commit
+            if commit.at.astimezone().date() < first_day:
+                continue
+            for event in reversed(commit.events):
+                if isinstance(event, TurnEnded):
+                    label = f"{commit.at:%FT%TZ} {commit.agent_id} {event.thread}: {event.outcome}"
+                    yield UsageRow(key=event.turn_id, label=label, **dict(event.usage))
+            if earlier := await journal.at(commit.prev):
+                heapq.heappush(heads, (-earlier.seq, earlier))

@@ -4,9 +4,10 @@ import builtins
 from typing import Literal
 
 from holon import inputs
-from holon.records import HolonError, Record
+from holon.records import Record
 from holon.views import Activity, WorkView
 from holon.work import Ask, Task, WorkState
+from holon_bus.client.asks import command_for
 from holon_bus.client.history import History, JournalEvent
 from holon_bus.client.sender import Sender, check_text
 
@@ -18,6 +19,8 @@ class Why(Record):
 
     item: WorkView
     asks: tuple[Ask, ...]
+    commands: dict[str, str]
+    """What meets each ask, by its id."""
     tasks: tuple[Task, ...]
     parked: str | None
     agent_status: str
@@ -45,18 +48,11 @@ class Work:
     async def get(self, id: str, agent_id: str | None = None) -> WorkView:
         return await self._sender.find(self._bucket, "WorkItem", id, agent_id)
 
-    async def get_open(self, id: str, agent_id: str | None = None) -> WorkView:
-        item = await self.get(id, agent_id)
-        if item.state != "open" and not await self._sender.is_repeat(item.agent_id):
-            raise HolonError("conflict", f"{item.id} is already {item.state}.")
-        return item
-
     async def create(
         self,
         agent_id: str,
         fields: inputs.WorkFields,
         workspace: str | None = None,
-        *,
         clone: str | None = None,
     ) -> WorkView:
         """With `clone`, a GitHub `owner/name`, it works in the clone that Holon keeps of that."""
@@ -70,12 +66,12 @@ class Work:
     async def update(
         self, id: str, fields: inputs.WorkFields, agent_id: str | None = None
     ) -> WorkView:
-        item = await self.get_open(id, agent_id)
+        item = await self._sender.open_item(id, agent_id)
         command = inputs.ChangeWork(work_item_id=item.id, fields=fields)
         return await self._command(item.agent_id, command)
 
     async def pick(self, id: str, agent_id: str | None = None) -> WorkView:
-        item = await self.get_open(id, agent_id)
+        item = await self._sender.open_item(id, agent_id)
         return await self._command(item.agent_id, inputs.PickWork(work_item_id=item.id))
 
     async def close(
@@ -86,7 +82,7 @@ class Work:
         agent_id: str | None = None,
     ) -> WorkView:
         check_text(report_text, may_be_empty=True)
-        item = await self.get_open(id, agent_id)
+        item = await self._sender.open_item(id, agent_id)
         command = inputs.CloseWork(work_item_id=item.id, state=state, report_text=report_text)
         return await self._command(item.agent_id, command)
 
@@ -99,9 +95,11 @@ class Work:
             for event in latest.events
             if event.type == "message_admitted" and event.work_item_id == item.id
         ]
+        asks = tuple(ask for ask in state.asks.values() if ask.work_item_id == item.id)
         return Why(
             item=item,
-            asks=tuple(a for a in state.asks.values() if a.work_item_id == item.id),
+            asks=asks,
+            commands={ask.id: command_for(ask) for ask in asks},
             tasks=tuple(t for t in state.tasks.values() if t.work_item_id == item.id),
             parked=state.parked.text if state.parked else None,
             agent_status=state.agent.status if state.agent else "deleted",

@@ -6,7 +6,16 @@ import typer
 
 from holon_gateways.cli import policy
 from holon_gateways.cli.api import Api, Json, agent_path, connected, control_path
-from holon_gateways.cli.flags import MAIN, AsJson, Cursor, Limit, agent_ids, show_page
+from holon_gateways.cli.flags import (
+    AsJson,
+    Cursor,
+    FlaggedAgent,
+    Limit,
+    NamedAgent,
+    agent_ids,
+    one_agent,
+    show_page,
+)
 from holon_gateways.cli.output import CommandError, can_ask, fields, show
 
 app = typer.Typer(
@@ -15,12 +24,8 @@ app = typer.Typer(
 )
 model_app = typer.Typer(help="Give an agent a model of its own.", no_args_is_help=True)
 
-Named = Annotated[
-    str | None, typer.Argument(metavar="[AGENT]", autocompletion=agent_ids, help="Default: main.")
-]
-Flagged = Annotated[
-    str | None, typer.Option("--agent", autocompletion=agent_ids, help="The same as AGENT.")
-]
+_REACHING_OUT = ("github", "mcp")
+"""The families that `network = false` leaves on."""
 
 
 @app.command()
@@ -64,9 +69,11 @@ def list_agents(
 
 @app.command()
 @connected
-def status(api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson = False) -> None:
+def status(
+    api: Api, named: NamedAgent = None, agent: FlaggedAgent = None, as_json: AsJson = False
+) -> None:
     """Show what an agent is doing, and what it has used."""
-    view = api.get(agent_path(_one(named, agent), "status"))
+    view = api.get(agent_path(one_agent(named, agent), "status"))
     summary = {
         "Agent": _id(view) + (" (temporary)" if view["identity"]["temporary"] else ""),
         "Status": view["status"],
@@ -88,25 +95,31 @@ def status(api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson
 
 @app.command()
 @connected
-def start(api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson = False) -> None:
+def start(
+    api: Api, named: NamedAgent = None, agent: FlaggedAgent = None, as_json: AsJson = False
+) -> None:
     """Let a stopped agent work again."""
-    view = api.post(control_path(_one(named, agent), "control"), action="start")
+    view = api.post(control_path(one_agent(named, agent), "control"), action="start")
     show(as_json, view, f"Started {_id(view)}.")
 
 
 @app.command()
 @connected
-def stop(api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson = False) -> None:
+def stop(
+    api: Api, named: NamedAgent = None, agent: FlaggedAgent = None, as_json: AsJson = False
+) -> None:
     """Stop an agent. Its work and input are kept."""
-    view = api.post(control_path(_one(named, agent), "control"), action="stop")
+    view = api.post(control_path(one_agent(named, agent), "control"), action="stop")
     show(as_json, view, f"Stopped {_id(view)}. `holon agent start {_id(view)}` lets it go on.")
 
 
 @app.command()
 @connected
-def abort(api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson = False) -> None:
+def abort(
+    api: Api, named: NamedAgent = None, agent: FlaggedAgent = None, as_json: AsJson = False
+) -> None:
     """End the turn that is running, if there is one."""
-    view = api.post(control_path(_one(named, agent), "current-run/abort"))
+    view = api.post(control_path(one_agent(named, agent), "current-run/abort"))
     show(as_json, view, f"Aborted the turn of {_id(view)}, if it had one.")
 
 
@@ -114,11 +127,15 @@ def abort(api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson 
 @connected
 def delete(
     api: Api,
-    agent_id: Annotated[str, typer.Argument(metavar="AGENT", autocompletion=agent_ids)],
+    named: Annotated[str | None, typer.Argument(metavar="AGENT", autocompletion=agent_ids)] = None,
+    agent: FlaggedAgent = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask on a terminal.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Delete an agent, cancelling its work, tasks and timers."""
+    if named is None and agent is None:
+        raise typer.BadParameter("Name the agent to delete.")
+    agent_id = one_agent(named, agent)
     if can_ask() and not yes:
         view = api.get(agent_path(agent_id, "status"))
         question = f"Delete {_id(view)}, with {view['open_work_items']} open WorkItem(s)?"
@@ -129,29 +146,31 @@ def delete(
 
 @app.command()
 @connected
-def callback(api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson = False) -> None:
+def callback(
+    api: Api, named: NamedAgent = None, agent: FlaggedAgent = None, as_json: AsJson = False
+) -> None:
     """Show the secret URLs at which anything can wake an agent."""
-    urls = api.get(agent_path(_one(named, agent), "callbacks"))
+    urls = api.get(agent_path(one_agent(named, agent), "callbacks"))
     show(as_json, urls, fields({url["mode"]: url["trigger_url"] for url in urls}))
 
 
 @app.command()
 @connected
 def reset_callback(
-    api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson = False
+    api: Api, named: NamedAgent = None, agent: FlaggedAgent = None, as_json: AsJson = False
 ) -> None:
     """Give an agent new callback URLs. The old ones stop working."""
-    urls = api.post(control_path(_one(named, agent), "reset-callback"))
+    urls = api.post(control_path(one_agent(named, agent), "reset-callback"))
     show(as_json, urls, fields({url["mode"]: url["trigger_url"] for url in urls}))
 
 
 @model_app.command("get")
 @connected
 def get_model(
-    api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson = False
+    api: Api, named: NamedAgent = None, agent: FlaggedAgent = None, as_json: AsJson = False
 ) -> None:
     """Show the model in force."""
-    view = api.get(agent_path(_one(named, agent), "status"))
+    view = api.get(agent_path(one_agent(named, agent), "status"))
     show(as_json, view, _model(view))
 
 
@@ -160,8 +179,8 @@ def get_model(
 def set_model(
     api: Api,
     model: Annotated[str, typer.Argument(metavar="MODEL", help="As provider/model.")],
-    named: Named = None,
-    agent: Flagged = None,
+    named: NamedAgent = None,
+    agent: FlaggedAgent = None,
     effort: Annotated[
         Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None,
         typer.Option(help="How hard a reasoning model thinks."),
@@ -172,16 +191,16 @@ def set_model(
 
     Example: holon agent model set deepseek/deepseek-v4-pro reviewer
     """
-    _change_model(api, _one(named, agent), model, as_json, effort)
+    _change_model(api, one_agent(named, agent), model, as_json, effort)
 
 
 @model_app.command("clear")
 @connected
 def clear_model(
-    api: Api, named: Named = None, agent: Flagged = None, as_json: AsJson = False
+    api: Api, named: NamedAgent = None, agent: FlaggedAgent = None, as_json: AsJson = False
 ) -> None:
     """Go back to the default model."""
-    _change_model(api, _one(named, agent), None, as_json)
+    _change_model(api, one_agent(named, agent), None, as_json)
 
 
 app.add_typer(model_app, name="model")
@@ -193,13 +212,6 @@ def _change_model(
 ) -> None:
     view = api.request("POST", control_path(agent_id, "model"), {"model": model, "effort": effort})
     show(as_json, view, f"The model of {_id(view)} is now {_model(view)}")
-
-
-def _one(named: str | None, flagged: str | None) -> str:
-    given = {name for name in (named, flagged) if name is not None}
-    if len(given) > 1:
-        raise typer.BadParameter("AGENT and --agent name different agents.")
-    return given.pop() if given else MAIN
 
 
 def _id(agent: Json) -> str:
@@ -215,17 +227,26 @@ def _model(agent: Json) -> str:
 
 def _sandbox(api: Api, agent: Json) -> str:
     rules = api.get(agent_path(_id(agent), "policy"))
+    sentences = [_enforced(api, agent["identity"]["host"], rules)]
+    allowed = _REACHING_OUT if rules["families_in_force"] is None else rules["families_in_force"]
+    if not rules["network_in_force"] and (left := [f for f in _REACHING_OUT if f in allowed]):
+        sentences.append(f"Its {' and '.join(left)} tools may still send data out.")
+    if rules["bounded_by"]:
+        sentences.append("Its makers' policies bind it too.")
+    return " ".join(sentences)
+
+
+def _enforced(api: Api, host: str, rules: Json) -> str:
     is_strict = (mode := rules["sandbox_in_force"]) in ("workspace", "read-only")
-    wanted = str(mode) + ("" if rules["network_in_force"] else ", no network")
-    makers = " Its makers' policies bind it too." * bool(rules["bounded_by"])
+    wanted = str(mode) + ("" if rules["network_in_force"] else ", no network for commands")
     if wanted == "off":
-        return f"off.{makers}"
+        return "off."
     try:
-        state = api.get(f"/api/hosts/{agent['identity']['host']}/sandbox")
+        state = api.get(f"/api/hosts/{host}/sandbox")
     except CommandError:
-        return f"{wanted} (its host did not say whether that works)"
+        return f"{wanted} (its host did not say whether that works)."
     if state["strict" if is_strict else "guarded"]:
-        return f"{wanted} ({state['tool']}).{makers}"
+        return f"{wanted} ({state['tool']})."
     fate = "run with no sandbox" if wanted == "guarded" else "are refused"
     return f"{wanted}. Warning: its commands {fate}, since {state['detail']}"
 

@@ -21,10 +21,10 @@ from urllib.parse import quote, urlencode, urlsplit
 
 import typer
 
-from holon_bus.home import Home
+from holon_bus.home import Home, read_secret, trim_secret
 from holon_gateways.cli.output import CommandError
 from holon_gateways.daemon import tls
-from holon_gateways.daemon.endpoint import is_locked, local_endpoint
+from holon_gateways.daemon.endpoint import bad_token_file, is_locked, is_token, local_endpoint
 
 Json = dict[str, Any]
 Command = Callable[..., None]
@@ -128,7 +128,9 @@ class Api:
         home = Home.from_env()
         try:
             if endpoint := local_endpoint(home):
-                return endpoint[0], self.token or endpoint[1]
+                if not is_token(token := self.token or endpoint[1]):
+                    raise CommandError("invalid", *bad_token_file(home))
+                return endpoint[0], token
         except OSError as error:
             raise CommandError("forbidden", f"Cannot use {home.path}: {error}.") from None
         if is_locked(home):
@@ -158,11 +160,12 @@ class Api:
 
 def given_token(token: str | None, token_file: Path | None) -> str | None:
     if token_file is None:
-        return token
+        return token and trim_secret(token)
     if token is not None:
         raise typer.BadParameter("Give --token or --token-file, not both.")
-    data = token_file.read_bytes()
-    return data.decode(json.detect_encoding(data), errors="replace").strip()
+    if not (token := read_secret(token_file)):
+        raise typer.BadParameter(f"{token_file} is empty.")
+    return token
 
 
 def _connect(
@@ -183,7 +186,7 @@ def _connect(
     token = given_token(token, token_file)
     if connect is not None:
         connect = _address(connect)
-        token = token or os.environ.get("HOLON_CONTROL_TOKEN")
+        token = token or trim_secret(os.environ.get("HOLON_CONTROL_TOKEN", ""))
         if not token and (named := os.environ.get("HOLON_CONTROL_TOKEN_FILE")):
             token = given_token(None, Path(named).expanduser())
         if not token:
@@ -191,7 +194,7 @@ def _connect(
                 "--connect needs --token-file, --token or HOLON_CONTROL_TOKEN."
             )
         ca_file = _authority(ca_file, connect)
-    if token and not re.fullmatch(r"[!-~]+", token):
+    if token and not is_token(token):
         raise typer.BadParameter("A token is one word of ASCII.")
     return Api(connect, token, ca_file)
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from holon_bus.home import Home
-from holon_gateways.cli.flags import AsJson
+from holon_gateways.cli.flags import AsJson, show_checks
 from holon_gateways.cli.output import show, table
 
 Key = Annotated[str, typer.Argument(help="A dotted key; `holon config schema` lists them.")]
@@ -95,13 +95,9 @@ def show_schema(as_json: AsJson = False) -> None:
 @config_app.command("doctor")
 def doctor(as_json: AsJson = False) -> None:
     """Check the files and the models, and make one real call. Exits 1 on a failure."""
-    from holon_gateways.model_setup import check_setup
+    from holon_gateways.model_setup import check_setup, verdict
 
-    checks = check_setup(Home.from_env())
-    ok = all(check["status"] != "fail" for check in checks)
-    rows = [[check["status"], check["name"], check["detail"]] for check in checks]
-    _show(as_json, {"ok": ok, "checks": checks}, rows)
-    raise typer.Exit(0 if ok else 1)
+    show_checks(as_json, verdict(check_setup(Home.from_env())))
 
 
 @models_app.command("list")
@@ -149,9 +145,9 @@ def set_credential(
 @credentials_app.command("list")
 def list_credentials(as_json: AsJson = False) -> None:
     """List the profiles, without their keys."""
-    from holon_bus.config_files import load_profiles
+    from holon_gateways.model_setup import profile_rows
 
-    profiles = [{"name": n, "kind": p.kind} for n, p in load_profiles(Home.from_env()).items()]
+    profiles = profile_rows(Home.from_env())
     _show(as_json, profiles, [list(p.values()) for p in profiles] or [["No keys are stored."]])
 
 

@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
+from holon_bus.home import decode, trim_secret
 from holon_gateways.cli.api import Api, Json
 from holon_gateways.cli.output import CommandError, note, one_line, show, table
 
-MAIN = "main"
+MAIN, GENERAL = "main", "general"
 
 
 def completing(path: str, label: str) -> Callable[[str], list[tuple[str, str]]]:
@@ -40,6 +41,12 @@ Agent = Annotated[str, typer.Option("--agent", autocompletion=agent_ids, help="T
 AnyAgent = Annotated[
     str | None, typer.Option("--agent", autocompletion=agent_ids, help="Only this agent's.")
 ]
+NamedAgent = Annotated[
+    str | None, typer.Argument(metavar="[AGENT]", autocompletion=agent_ids, help="Default: main.")
+]
+FlaggedAgent = Annotated[
+    str | None, typer.Option("--agent", autocompletion=agent_ids, help="The same as AGENT.")
+]
 AllAgents = Annotated[bool, typer.Option("--all-agents", help="Those of every agent.")]
 ItemAgent = Annotated[
     str | None,
@@ -58,22 +65,33 @@ def read_text(given: str) -> str:
     """An argument as it is, or stdin for `-`."""
     try:
         if given == "-":
-            return sys.stdin.buffer.read().decode("utf-8-sig")
+            return decode(sys.stdin.buffer.read())
         return given.encode().decode()
     except UnicodeError as error:
-        raise CommandError("invalid", f"The text is not UTF-8: {error}.") from None
+        raise CommandError("invalid", f"The text is not UTF-8 or UTF-16: {error}.") from None
+
+
+def piped_secret() -> str:
+    return trim_secret(read_text("-"))
 
 
 def read_json(given: str, flag: str) -> Any:
     try:
-        return json.loads(read_text(given))
+        return json.loads(read_text(given).lstrip("\ufeff"))
     except (ValueError, RecursionError) as error:
         raise typer.BadParameter(f"it is not JSON: {error}.", param_hint=flag) from None
 
 
+def one_agent(named: str | None, flagged: str | None) -> str:
+    given = {name for name in (named, flagged) if name is not None}
+    if len(given) > 1:
+        raise typer.BadParameter("AGENT and --agent name different agents.")
+    return given.pop() if given else MAIN
+
+
 def owner(api: Api, agent_id: str | None, work_item_id: str | None) -> str:
     """The agent that is named, else the WorkItem's, else the default one."""
-    if agent_id is None and work_item_id is not None:
+    if agent_id is None and work_item_id is not None and work_item_id != GENERAL:
         return str(api.find("work-items", work_item_id)["agent_id"])
     return MAIN if agent_id is None else agent_id
 
@@ -90,6 +108,13 @@ def show_page(
     show(as_json, records, table(rows, list(columns)) if rows else empty)
     if len(rows) == limit and not as_json:
         note_more(rows[-1][0])
+
+
+def show_checks(as_json: bool, report: Json) -> None:
+    """Ends the command, with 1 if a check failed."""
+    rows = [[check["status"], check["name"], check["detail"]] for check in report["checks"]]
+    show(as_json, report, table(rows))
+    raise typer.Exit(0 if report["ok"] else 1)
 
 
 def note_more(last_id: str) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from holon_gateways.cli.api import Api, Json, connected, control_path, segment
+from holon_gateways.cli.api import Api, Json, agent_path, connected, control_path, segment
 from holon_gateways.cli.flags import (
     MAIN,
     AnyAgent,
@@ -21,7 +21,7 @@ from holon_gateways.cli.flags import (
     owner,
     read_text,
 )
-from holon_gateways.cli.output import CommandError, hanging, relative, show
+from holon_gateways.cli.output import CommandError, ask_text, hanging, relative, show
 
 AskId = Annotated[
     str,
@@ -56,20 +56,24 @@ def prompt(
 ) -> None:
     """Send an agent a message, and return once it is stored.
 
+    While just one WorkItem has a question open, this answers it. `--work-item general` does not.
+
     \b
     Examples:
       holon prompt "Review the open pull requests" --agent reviewer
       holon prompt "Leave the lock file alone" --work-item work_3f
     """
-    path = control_path(owner(api, agent, work_item), "prompt")
+    agent, text, answers = owner(api, agent, work_item), read_text(text), None
+    if work_item is None and not as_json:
+        answers = api.get(agent_path(agent, "status"))["message_goes_to"]
     queued = api.post(
-        path,
-        text=read_text(text),
+        control_path(agent, "prompt"),
+        text=text,
         work_item_id=work_item,
         priority=priority,
         attachments=[_upload(file) for file in attach or ()] or None,
     )
-    show(as_json, queued, _sent(queued))
+    show(as_json, queued, _sent(queued, answers))
 
 
 @connected
@@ -141,13 +145,14 @@ def _upload(file: Path) -> Json:
     return {"name": name, "data_base64": base64.b64encode(data).decode()}
 
 
-def _sent(queued: Json) -> str:
+def _sent(queued: Json, answers: str | None = None) -> str:
     agent = queued["agent_id"]
     tail = "holon tail -f" + ("" if agent == MAIN else f" --agent {agent}")
-    return f"Sent {queued['message_id']} to {agent}. See what comes of it with `{tail}`."
+    to = f"{agent}, as the answer to {answers}" if answers else agent
+    return f"Sent {queued['message_id']} to {to}. See what comes of it with `{tail}`."
 
 
 def _ask(ask: Json) -> str:
     about = (ask["id"], ask["kind"], ask["agent_id"], ask["work_item_id"])
     head = "  ".join(filter(None, (*about, relative(ask["created_at"]))))
-    return f"{head}\n  {hanging(ask['text'], 2)}"
+    return f"{head}\n  {hanging(ask_text(ask), 2)}"

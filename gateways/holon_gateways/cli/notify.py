@@ -5,7 +5,15 @@ from typing import Annotated
 import typer
 
 from holon_gateways.cli.api import Api, Json, connected, segment
-from holon_gateways.cli.flags import AsJson, Cursor, Limit, agent_ids, read_text, show_page
+from holon_gateways.cli.flags import (
+    AsJson,
+    Cursor,
+    Limit,
+    agent_ids,
+    piped_secret,
+    read_text,
+    show_page,
+)
 from holon_gateways.cli.output import CommandError, relative, show
 
 app = typer.Typer(help="Be told when work needs you or ends.", no_args_is_help=True)
@@ -50,7 +58,7 @@ def add(
         name=name,
         agents=_listed(agent),
         kinds=kinds,
-        secret=read_text("-").strip() if secret_stdin else None,
+        secret=piped_secret() if secret_stdin else None,
     )
     lines = [f"{added['name']} ({added['shown_url']}) now gets {_what(added)}."]
     if added["secret"]:

@@ -100,16 +100,16 @@ def _ask_which(found: Sequence["Find"]) -> "Find | None":
 
 
 def _offer_to_save(home: Home, provider_id: str, daemon_sees_this_shell: bool) -> None:
-    from holon_bus.config_files import CREDENTIALS, load_settings, set_profile
+    from holon_bus.config_files import CREDENTIALS, load_settings
     from holon_bus.providers import endpoint
+    from holon_gateways.model_setup import store_key
 
     key = endpoint(home, load_settings(home), provider_id).key
     if not key.source.startswith("$"):
         return
     note(f"The key is in {key.source}, and the daemon will not see later shells.")
     if typer.confirm(safe(f"Save it in {home.path / CREDENTIALS}?"), default=True, err=True):
-        set_profile(home, provider_id, key.secret, "bearer_token" if key.bearer else "api_key")
-        _use_profile(home, provider_id)
+        store_key(home, provider_id, key.secret, bearer=key.bearer)
     elif daemon_sees_this_shell:
         note("Then start the daemon only from shells that have it.")
     else:
@@ -136,21 +136,14 @@ def _ask_provider(home: Home, ask_for_key: bool) -> str:
 
 
 def _ask_key(home: Home, provider: str, needed: bool) -> None:
-    from holon_bus.config_files import read_key, set_profile
+    from holon_bus.config_files import read_key
+    from holon_gateways.model_setup import store_key
 
     question = "API key (not shown)" if needed else "API key (not shown; Enter to skip)"
     default = None if needed else ""
     key = typer.prompt(question, default, hide_input=True, show_default=False, err=True)
     if key:
-        set_profile(home, provider, read_key(key.encode(errors="replace")))
-        _use_profile(home, provider)
-
-
-def _use_profile(home: Home, provider: str) -> None:
-    from holon_gateways.model_setup import change_provider, provider_row
-
-    if provider_row(home, provider)["key_from"] != f"profile {provider}":
-        change_provider(home, provider, credential_profile=provider)
+        store_key(home, provider, read_key(key.encode(errors="replace")))
 
 
 def _ask_model(home: Home, provider_id: str) -> str:

@@ -30,6 +30,15 @@ def safe(text: str) -> str:
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def exact(text: str) -> str:
+    """For what is to be approved, where nothing may be dropped or go unseen."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def ask_text(ask: Mapping[str, Any]) -> str:
+    return exact(ask["text"]) if ask["approval"] else str(ask["text"])
+
+
 def say(text: str, end: str = "\n") -> None:
     # Flushed here, where a closed pipe ends the command quietly, and not at exit, where it won't.
     print(safe(text), end=end, flush=True)

@@ -73,10 +73,7 @@ def run(
         if create_agent or agent is None:
             job.create_agent(template)
         result = job.carry_out(text, options, interrupted)
-    report(api, job, result, as_json)
-    if interrupted.is_set() and result["final_status"] != "completed":
-        raise typer.Exit(INTERRUPTED)
-    raise typer.Exit(0 if result["final_status"] in ("completed", "waiting") else 1)
+    finish(api, job, result, as_json, interrupted)
 
 
 class Job:
@@ -96,16 +93,12 @@ class Job:
 
     def carry_out(self, text: str, options: Json, interrupted: threading.Event) -> Json:
         try:
-            self._listen()
+            self.listen()
             queued = self._api.post(control_path(self._agent_id, "prompt"), text=text, run=options)
         except CommandError:
             self._drop_temporary_agent()
             raise
-        route = f"runs/{queued['message_id']}"
-        with self.progress.of(queued["message_id"]):
-            result = self._wait(agent_path(self._agent_id, route), interrupted)
-        if result is None:
-            return self._abort(control_path(self._agent_id, f"{route}/abort"))
+        result = self.follow(queued["message_id"], interrupted)
         failed = result["parked"] and result["final_status"] == "failed"
         if failed and self._temporary and not self._has_begun():
             # The caller will run it again, and this copy must not then wake and do it too.
@@ -113,7 +106,14 @@ class Job:
             return result | {"parked": False, "ask_id": None}
         return result
 
-    def _listen(self) -> None:
+    def follow(self, run_id: str, interrupted: threading.Event) -> Json:
+        """Until the run ends or is aborted. `listen` comes before the request that starts it."""
+        route = f"runs/{run_id}"
+        with self.progress.of(run_id):
+            result = self._wait(agent_path(self._agent_id, route), interrupted)
+        return result or self._abort(control_path(self._agent_id, f"{route}/abort"))
+
+    def listen(self) -> None:
         events = stream.follow(self._api, self._agent_id, live=self.progress.is_shown)
         next(events)
 
@@ -207,7 +207,8 @@ def interrupts() -> Iterator[threading.Event]:
         signal.signal(signal.SIGINT, before)
 
 
-def report(api: Api, job: Job, result: Json, as_json: bool) -> None:
+def finish(api: Api, job: Job, result: Json, as_json: bool, interrupted: threading.Event) -> None:
+    """Print the result, and exit with its status."""
     text, failed = result["final_text"], result["final_status"] not in ("completed", "waiting")
     parts = [] if sys.stdout.isatty() and job.progress.ended_with(text) else [text]
     if command := result["continue_with"]:
@@ -220,3 +221,6 @@ def report(api: Api, job: Job, result: Json, as_json: bool) -> None:
         note(told)
     if as_json or (told and not failed):
         show(as_json, result, told)
+    if interrupted.is_set() and result["final_status"] != "completed":
+        raise typer.Exit(INTERRUPTED)
+    raise typer.Exit(1 if failed else 0)

@@ -3,15 +3,14 @@
 import contextlib
 import re
 import subprocess
-import threading
 from typing import Annotated
 
 import typer
 
-from holon_gateways.cli.api import Api, Json, agent_path, connected, control_path
+from holon_gateways.cli.api import Api, connected, control_path
 from holon_gateways.cli.flags import AsJson, agent_ids
 from holon_gateways.cli.output import note
-from holon_gateways.cli.run import INTERRUPTED, Job, interrupts, prepare, report
+from holon_gateways.cli.run import Job, finish, interrupts, prepare
 
 SOLVER = "solver"
 TEMPLATE = "holon-github-solve"
@@ -51,34 +50,22 @@ def solve(
     workspace = api.path_on_host(workspace)
     if not api.url:
         prepare(api, agent_id, None)
-    wishes = {"repo": _origin(api, workspace) if repo is None else repo, "base": base}
+    repo = _origin(api, workspace) if repo is None else repo
+    wishes = {"issue": issue, "repo": repo, "base": base, "workspace": workspace, "follow": follow}
     with interrupts() as interrupted:
-        job = _Solving(api, agent_id)
+        job = Job(api, agent_id)
         if agent is None:
             job.create_agent(TEMPLATE)
-        wishes |= {"issue": issue, "workspace": workspace}
-        result = job.solve(wishes | {"follow": follow}, interrupted)
-    report(api, job, result, as_json)
-    if interrupted.is_set() and result["final_status"] != "completed":
-        raise typer.Exit(INTERRUPTED)
-    raise typer.Exit(0 if result["final_status"] in ("completed", "waiting") else 1)
-
-
-class _Solving(Job):
-    def solve(self, wishes: Json, interrupted: threading.Event) -> Json:
-        self._listen()
-        begun = self._api.post(control_path(self._agent_id, "solve"), **wishes)
+        job.listen()
+        begun = api.post(control_path(agent_id, "solve"), **wishes)
         note(f"{begun['work_item_id']} of {begun['agent_id']} solves {begun['resource']}.")
-        route = f"runs/{begun['message_id']}"
-        with self.progress.of(begun["message_id"]):
-            result = self._wait(agent_path(self._agent_id, route), interrupted)
-        result = result or self._abort(control_path(self._agent_id, f"{route}/abort"))
+        result = job.follow(begun["message_id"], interrupted)
         # The agent may be solving other issues too, so only this item's report is the result.
-        item = self._api.find("work-items", begun["work_item_id"], self._agent_id)
-        if item["state"] != "open":
-            status = "completed" if item["state"] == "completed" else "failed"
-            result |= {"final_status": status, "final_text": item["report"]["text"]}
-        return result | {"work_item_id": item["id"]}
+        item = api.find("work-items", begun["work_item_id"], agent_id)
+    if item["state"] != "open":
+        status = "completed" if item["state"] == "completed" else "failed"
+        result |= {"final_status": status, "final_text": item["report"]["text"]}
+    finish(api, job, result | {"work_item_id": item["id"]}, as_json, interrupted)
 
 
 def _origin(api: Api, workspace: str | None) -> str | None:

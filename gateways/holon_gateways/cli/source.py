@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from holon_gateways.cli.api import Api, connected, segment
-from holon_gateways.cli.flags import AsJson, Cursor, Limit, read_text, show_page
+from holon_gateways.cli.flags import AsJson, Cursor, Limit, piped_secret, show_page
 from holon_gateways.cli.output import fields, note, show
 
 app = typer.Typer(help="Set up ways in for events.", no_args_is_help=True)
@@ -43,7 +43,7 @@ def add(
 
     Example: holon source add deploys --kind webhook --resource 'deploy:{environment}'
     """
-    secret = read_text("-").strip() if secret_stdin else None
+    secret = piped_secret() if secret_stdin else None
     if address and "://" not in address and "/" in address:
         address = api.path_on_host(address)
     options = {"resource": resource, "type": type, "event_id": id, "address": address}
@@ -57,7 +57,7 @@ def add(
 @app.command("list")
 @connected
 def list_sources(
-    api: Api, limit: Limit = 100, cursor: Cursor = None, as_json: AsJson = False
+    api: Api, limit: Limit = 1000, cursor: Cursor = None, as_json: AsJson = False
 ) -> None:
     """List the sources, without their secrets."""
     found = api.get("/api/sources", limit=limit, cursor=cursor)

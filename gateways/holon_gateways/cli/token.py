@@ -35,7 +35,7 @@ def create(
 @app.command("list")
 @connected
 def list_tokens(
-    api: Api, limit: Limit = 100, cursor: Cursor = None, as_json: AsJson = False
+    api: Api, limit: Limit = 1000, cursor: Cursor = None, as_json: AsJson = False
 ) -> None:
     """List who holds a token."""
     columns = {

@@ -77,7 +77,7 @@ def first_steps() -> None:
         note("\nHolon needs a model." if problem in (None, providers.NO_MODEL) else f"\n{problem}")
         interview(home, daemon_sees_this_shell=not was_running)
     is_attached = _offer_repository(api, home)
-    link = f"In a browser: {_gui_link(api, home)}"
+    link = f"In a browser: {api.post('/api/sign-in-links')['url']}"
     note(f"\n{link}")
     _open(api, home, MAIN if is_attached else None, link)
 
@@ -103,15 +103,6 @@ def _offer_repository(api: Api, home: Home) -> bool:
     write_private(declined, root.encode())
     note("`/workspace .` attaches it later.")
     return False
-
-
-def _gui_link(api: Api, home: Home) -> str:
-    try:
-        return str(api.post("/api/sign-in-links")["url"])
-    except CommandError as error:
-        if error.code != "not_found" or not (endpoint := local_endpoint(home)):
-            raise
-        return endpoint[0]
 
 
 def _open(api: Api, home: Home, agent_id: str | None, greeting: str = "") -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from holon_gateways.cli.api import Api, Json, connected
-from holon_gateways.cli.flags import AnyAgent, AsJson, Limit
+from holon_gateways.cli.flags import AnyAgent, AsJson, Cursor, Limit, note_more
 from holon_gateways.cli.output import show, table
 
 By = StrEnum("By", ["agent", "model", "day", "item", "turn"])
@@ -20,6 +20,7 @@ def usage(
     agent: AnyAgent = None,
     days: Annotated[int, typer.Option(min=1, help="Today and the days before it.")] = 30,
     limit: Limit = 50,
+    cursor: Cursor = None,
     as_json: AsJson = False,
 ) -> None:
     """Show tokens and cost. A private child counts as the agent that made it.
@@ -29,9 +30,10 @@ def usage(
       holon usage --by day
       holon usage --agent reviewer --by item
     """
-    rows = api.get("/api/usage", by=by.value, agent_id=agent, days=days, limit=limit)
+    rows = api.get("/api/usage", by=by.value, agent_id=agent, days=days, limit=limit, cursor=cursor)
     if not rows:
-        return show(as_json, rows, "No model was called in that time.")
+        show(as_json, rows, "No model was called in that time.")
+        return
     total = {
         name: sum(row[name] for row in rows) for name in (*_COUNTS, "cost_usd", "unpriced_calls")
     }
@@ -39,11 +41,12 @@ def usage(
     text = table(lines, [by.value.upper(), "CALLS", "INPUT", "CACHED", "OUTPUT", "COST", ""])
     if total["unpriced_calls"]:
         text += "\n+ Some calls have no known price. `models.catalog` in the settings takes one."
-    return show(as_json, rows, text)
+    show(as_json, rows, text)
+    if len(rows) == limit and not as_json:
+        note_more(rows[-1]["key"])
 
 
 def _line(row: Json) -> list[str]:
-    cost = f"${row['cost_usd']:.{2 if row['cost_usd'] >= 1 else 4}f}" + "+" * bool(
-        row["unpriced_calls"]
-    )
+    cost = f"${row['cost_usd']:.{2 if row['cost_usd'] >= 1 else 4}f}"
+    cost += "+" if row["unpriced_calls"] else ""
     return [row["key"], *(f"{row[name]:,}" for name in _COUNTS), cost, row["label"]]

@@ -1,6 +1,5 @@
 """`holon work-item`."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -18,7 +17,7 @@ from holon_gateways.cli.flags import (
     show_page,
     work_item_ids,
 )
-from holon_gateways.cli.output import clock, cut, fields, one_line, relative, show
+from holon_gateways.cli.output import ask_text, clock, cut, fields, one_line, relative, show
 
 app = typer.Typer(
     help="Follow and change the agents' work.\n\nExample: holon work-item why work_3f",
@@ -106,7 +105,9 @@ def why(api: Api, id: Id, agent: AnyAgent = None, as_json: AsJson = False) -> No
     start = f"The agent is stopped. Run `holon agent start {item['agent_id']}`."
     causes = {
         "Held up": start if stopped else found["parked"] if item["state"] == "open" else None,
-        "Needs you": "\n".join(map(_how_to_meet, found["asks"])),
+        "Needs you": "\n".join(
+            f"{ask_text(ask)}\n{found['commands'][ask['id']]}" for ask in found["asks"]
+        ),
         "Tasks": "\n".join(
             f"{task['id']} {task['status']}: {one_line(task['summary'])}" for task in found["tasks"]
         ),
@@ -126,7 +127,10 @@ def create(
     plan_status: PlanStatus = None,
     todo: Todos = None,
     workspace: Annotated[
-        Path | None, typer.Option(help="Where the work happens. Default: the agent's workspace.")
+        str | None,
+        typer.Option(
+            metavar="PATH", help="Where the work happens. Default: the agent's workspace."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -140,7 +144,7 @@ def create(
         plan=plan and read_text(plan),
         plan_status=plan_status,
         todo_list=_checklist(todo),
-        workspace=workspace and api.path_on_host(str(workspace)),
+        workspace=workspace and api.path_on_host(workspace),
     )
     show(as_json, item, f"Opened {item['id']} for {item['agent_id']}.")
 
@@ -239,11 +243,6 @@ def _standing(item: Json) -> Json:
 
 def _when(time: str | None) -> str | None:
     return time and f"{clock(time)} ({relative(time)})"
-
-
-def _how_to_meet(ask: Json) -> str:
-    how = "approve {}" if ask["approval"] or ask["over"] else "answer {} TEXT"
-    return f"{ask['text']}\nholon {how.format(ask['id'])}"
 
 
 def _arrival(event: Json) -> str:

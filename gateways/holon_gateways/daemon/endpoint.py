@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import re
 from pathlib import Path
 
 from holon_bus.home import Home, write_private
@@ -17,6 +18,17 @@ def local_endpoint(home: Home) -> tuple[str, str] | None:
     except (FileNotFoundError, ValueError):
         return None
     return endpoint["url"], endpoint["token"] or home.secret("token")
+
+
+def is_token(text: str) -> bool:
+    """Whether an HTTP header can carry it."""
+    return bool(re.fullmatch(r"[!-~]+", text))
+
+
+def bad_token_file(home: Home) -> tuple[str, str]:
+    """The error and its hint."""
+    text = f"{home.path / 'token'} does not hold one word of ASCII."
+    return text, "Mend it, or delete it to get a new token, and run `holon daemon restart`."
 
 
 def announce(home: Home, url: str, given_token: str | None) -> None:

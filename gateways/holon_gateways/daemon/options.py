@@ -2,7 +2,6 @@
 
 import ipaddress
 import os
-import re
 from pathlib import Path
 from typing import Literal, Self
 
@@ -11,6 +10,7 @@ from pydantic import Field
 from holon.records import HolonError, Record
 from holon_bus.access import secret
 from holon_bus.server.ports import free_port, is_free
+from holon_gateways.daemon.endpoint import is_token
 from holon_gateways.daemon.tls import certificate_fault
 
 LOOPBACK = "127.0.0.1"
@@ -61,7 +61,7 @@ class Options(Record):
         token = self.token
         if token is None:
             token = secret("HOLON_CONTROL_TOKEN") or None
-        if token is not None and not re.fullmatch(r"[!-~]+", token):
+        if token is not None and not is_token(token):
             raise HolonError(
                 "invalid",
                 "The token is empty, or cannot be sent in an HTTP header.",

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 
 from holon.records import HolonError
 from holon_bus.home import Home
-from holon_bus.server.embedded import prepare_server, without_credentials
+from holon_bus.providers import without_login
+from holon_bus.server.embedded import prepare_server
 from holon_bus.server.space import SpaceWatch
 from holon_gateways.daemon.child import Child
 from holon_gateways.daemon.children import ROLES, ChildSpec, role_spec
@@ -90,7 +91,7 @@ class Supervisor:
             if ready:
                 return
             if time.monotonic() > deadline:
-                bus = without_credentials(self._bus_url)
+                bus = without_login(self._bus_url)
                 raise _failure(children[-1], f"was not ready in {START_SECONDS:g} s (bus: {bus})")
             self._sleep(0.02)
 
@@ -145,7 +146,7 @@ class Supervisor:
     def _record(self) -> None:
         roster = Roster(
             options=self._options,
-            bus_url=without_credentials(self._bus_url),
+            bus_url=without_login(self._bus_url),
             supervisor=Member.of("supervisor", os.getpid()),
             children=tuple(child.member for child in self._bus + self._roles if child.member),
         )

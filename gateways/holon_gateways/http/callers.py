@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from starlette.requests import HTTPConnection
 
 from holon_bus.bus import Bus
-from holon_bus.client import Client
-from holon_bus.client.sign_ins import SignIns
-from holon_bus.client.tokens import GENERATED, Role
+from holon_bus.client.internal.sign_ins import SignIns
+from holon_bus.client.tokens import GENERATED, Holders, Role
 
 _AGENT = r"/api/agents/[^/]+"
 _ONE_OR_ALL = r"/api(/agents/[^/]+)?"
@@ -26,11 +25,16 @@ VIEWABLE = (
 )
 """All that a viewer may GET. A route belongs here only if it changes nothing and has no secret."""
 
+_DOTS, _DOTS_IN_JSON = "…".encode(), rb"\\u2026"
 _CUT_SHORT = re.compile(
-    rb"[0-9a-f]{17,47}(?=\xe2\x80\xa6|\\u2026|(?:\n|\\n)\[\d+ bytes left out)"
-    rb"|(?:(?<=\]\n)|(?<=\]\\n))[0-9a-f]{17,47}"
+    rb"[0-9a-f]{17,47}(?=%b|%b|(?:\n|\\n)\[\d+ bytes left out)"
+    rb"|(?:(?<=%b)|(?<=%b)|(?<=\]\n)|(?<=\]\\n))[0-9a-f]{17,47}" % (2 * (_DOTS, _DOTS_IN_JSON))
 )
-"""What `headline` or `clip` may leave of a generated secret."""
+"""What a headline, a search hit or a clipped text leaves of a generated secret, at either end.
+
+Records are stored already cut, so masking cannot come first. With 16 digits or fewer shown, 128
+bits are still unknown.
+"""
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Caller:
 
 class Callers:
     def __init__(self, own_token: str, bus: Bus) -> None:
-        self._own, self._tokens = own_token.encode(), Client(bus).tokens
+        self._own, self._tokens = own_token.encode(), Holders(bus)
         self.sign_ins = SignIns(bus, self._tokens, own_token)
 
     async def identify(self, request: HTTPConnection) -> Caller | None:
@@ -56,7 +60,7 @@ class Callers:
             return None
         if hmac.compare_digest(token.encode("latin-1"), self._own):
             return Caller("", "operator")
-        holder = await self._tokens.holder(token) or await self.sign_ins.holder(token)
+        holder = await self._tokens.of(token) or await self.sign_ins.holder(token)
         return Caller(holder.name, holder.role) if holder else None
 
     def masked(self, body: bytes) -> bytes:

@@ -1,18 +1,19 @@
-"""What routes are given: the gateway's state, a client, and the parameters that lists share."""
+"""What routes are given: the gateway's state, a client, and the caller."""
 
 import asyncio
+import functools
 import os
 from dataclasses import dataclass, field
 from typing import Annotated, Protocol
 
-from fastapi import Depends, Query, Request, Response
+from fastapi import Depends, Request, Response
 from pydantic import BeforeValidator
 from starlette.types import Receive, Scope, Send
 
 from holon_bus.bus import Bus
 from holon_bus.client import Client
 from holon_bus.home import Home
-from holon_gateways.http.callers import Caller
+from holon_gateways.http.callers import Caller, Callers
 from holon_gateways.http.settings_watch import SettingsWatch
 from holon_gateways.sources.intake import Rates
 
@@ -40,6 +41,10 @@ class Gateway:
     rates: Rates = field(default_factory=Rates)
     ready: bool = False
     """The settings are published and the default agent exists."""
+
+    @functools.cached_property
+    def callers(self) -> Callers:
+        return Callers(self.token, self.bus)
 
 
 async def _gateway(request: Request) -> Gateway:
@@ -79,7 +84,5 @@ DeliveryUrl = Annotated[str, Depends(_delivery_url)]
 """Where outsiders reach this Holon. With nothing configured, it is where the caller did."""
 HAS_SECRET = Depends(_no_store)
 """For a route whose reply must not be kept, in a cache or as a receipt."""
-Limit = Annotated[int, Query(ge=1, le=10_000)]
-Cursor = Annotated[str | None, Query(description="The id that the page before ended with.")]
 Switch = Annotated[bool, BeforeValidator(lambda given: True if given == "" else given)]
 """A query parameter whose bare name, as in `?block`, means true."""

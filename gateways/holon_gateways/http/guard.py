@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from holon.records import HolonError
-from holon_gateways.http.callers import Caller, Callers
+from holon_gateways.http.callers import Caller
 from holon_gateways.http.errors import DELIVERY_PATHS, refusal
 from holon_gateways.http.gateway import Gateway
 from holon_gateways.http.sites import Sites
@@ -25,7 +25,7 @@ class Guard:
 
     def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
         self._app, self._sites = app, Sites(gateway)
-        self._callers = Callers(gateway.token, gateway.bus)
+        self._callers = gateway.callers
         self._pages = gateway.pages
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -10,13 +10,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from holon.records import HolonError
 from holon_bus.bus import Bus
-from holon_bus.client import Client
-from holon_bus.client.receipts import Receipt
+from holon_bus.client.internal.receipts import Receipt, Receipts
 
 
 class Idempotency:
     def __init__(self, app: ASGIApp, bus: Bus) -> None:
-        self._app, self._receipts = app, Client(bus).receipts
+        self._app, self._receipts = app, Receipts(bus)
         self._in_flight = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -17,6 +17,7 @@ from holon_bus.bus import Bus
 from holon_bus.client import Client
 from holon_bus.home import Home
 from holon_gateways import notify
+from holon_gateways.daemon.endpoint import bad_token_file, is_token
 from holon_gateways.http.app import build_app
 from holon_gateways.http.gateway import Gateway, Pages
 from holon_gateways.http.settings_watch import SettingsWatch
@@ -60,6 +61,8 @@ async def serve(
 ) -> None:
     """`tls` is the files of a certificate and of its key."""
     token = os.environ.get("HOLON_CONTROL_TOKEN") or home.secret("token")
+    if not is_token(token):
+        raise HolonError("invalid", *bad_token_file(home))
     gateway = Gateway(bus, home, SettingsWatch(bus, home), host, access, token, stop, pages)
     config = uvicorn.Config(
         build_app(gateway),

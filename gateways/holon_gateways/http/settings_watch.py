@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from holon.records import HolonError, explain
 from holon.settings import ModelSettings, Settings
 from holon_bus.bus import Bus
-from holon_bus.client import Client
+from holon_bus.client.agents import recheck
 from holon_bus.config_files import CONFIG, CREDENTIALS, load_settings
 from holon_bus.home import Home, stamp
 from holon_bus.owners import Owner, Ownership
@@ -34,13 +34,22 @@ class SettingsWatch:
             if stamps != self._published:
                 if settings := self._load():
                     await self._publish(settings)
-                await Client(self._bus).agents.recheck_parked()
+                await recheck(self._bus, "parked")
                 self._published = stamps
+
+    async def publisher(self) -> Owner | None:
+        """The other home whose settings are in force, if there is one."""
+        rival = await self._ownership.rival()
+        return rival if rival and await self._bus.settings() != Settings() else None
 
     async def require_publisher(self) -> None:
         """For a request to change the settings, which would have no effect from another home."""
-        if (rival := await self._ownership.rival()) and await self._bus.settings() != Settings():
+        if rival := await self.publisher():
             raise _published_elsewhere(rival)
+
+    async def shown(self) -> Settings:
+        """As the file of the home that publishes them has them."""
+        return await self._bus.settings() if await self.publisher() else load_settings(self._home)
 
     async def _publish(self, settings: Settings) -> None:
         in_force, blank = await self._bus.settings(), Settings()

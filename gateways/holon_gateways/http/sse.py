@@ -19,7 +19,9 @@ async def open_stream(
     holon: Client, agent_id: str | None, after_seq: int | None, live: bool, stop: asyncio.Event
 ) -> StreamingResponse:
     if agent_id is not None:
-        agent_id = await holon.history.owner(agent_id)  # Refused while there can be a status.
+        agent_id = await holon.internal.known_agent(
+            agent_id
+        )  # Refused while there can be a status.
     opening = ": open\n\n"
     if after_seq is None:
         after_seq = await holon.history.position()

@@ -10,7 +10,8 @@ from holon.settings import Effort, ModelName
 from holon.views import AgentView
 from holon_bus.client.agents import AgentState, PolicyView
 from holon_gateways.http.bodies import Name, Strict
-from holon_gateways.http.gateway import AGENT, CONTROL, Cursor, Holon, Limit
+from holon_gateways.http.gateway import AGENT, CONTROL, Holon
+from holon_gateways.http.paging import Cursor, Limit
 from holon_gateways.http.routes.callbacks import Triggers
 
 router = APIRouter(tags=["agents"])
@@ -43,7 +44,7 @@ class Paused(Strict):
 
 @router.get("/api/agents/list")
 async def list_agents(holon: Holon, limit: Limit = 1000, cursor: Cursor = None) -> list[AgentView]:
-    return await holon.agents.list(limit, cursor)
+    return await holon.agents.list(limit=limit, cursor=cursor)
 
 
 @router.get(AGENT + "/status")
@@ -59,7 +60,7 @@ async def state(holon: Holon, agent_id: str, triggers: Triggers) -> AgentState:
 @router.get(AGENT + "/prompt")
 async def preview(holon: Holon, agent_id: str, work_item_id: str | None = None) -> Preview:
     """What the model would be sent for its next reply."""
-    return await holon.agents.preview(agent_id, work_item_id)
+    return await holon.agents.preview(agent_id, work_item_id=work_item_id)
 
 
 @router.post(CONTROL + "/create")
@@ -106,5 +107,5 @@ async def pause(holon: Holon, body: Strict) -> Paused:
 
 @router.post("/api/control/resume")
 async def resume(holon: Holon, body: Strict) -> Paused:
-    await holon.agents.pause(False)
+    await holon.agents.resume()
     return Paused(paused=False)

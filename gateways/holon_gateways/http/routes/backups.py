@@ -37,7 +37,7 @@ async def export(
     holon: Holon, agent_id: str, format: Format = "jsonl", work_item_id: str | None = None
 ) -> StreamingResponse:
     """All that the journal still holds of an agent, or of one of its WorkItems, oldest first."""
-    agent_id = await holon.history.owner(agent_id)
+    agent_id = await holon.internal.known_agent(agent_id)
     if work_item_id is not None:
         work_item_id = (await holon.work.get(work_item_id, agent_id)).id
     parts = document(holon, agent_id, work_item_id, format)

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Depends, Request
 from holon_bus.client.sender import Queued
 from holon_gateways.http.bodies import Strict, read_body
 from holon_gateways.http.gateway import AGENT, CONTROL, HAS_SECRET, DeliveryUrl, Holon, This, Who
+from holon_gateways.http.paging import Page
 from holon_gateways.sources import callbacks
 from holon_gateways.sources.delivery import Delivery
 from holon_gateways.sources.intake import Accepted
@@ -17,24 +18,26 @@ open_router = APIRouter(tags=["callbacks"])
 Urls = tuple[dict[str, str], ...]
 
 
-@router.get(AGENT + "/callbacks")
-async def urls(holon: Holon, caller: Who, base: DeliveryUrl, agent_id: str) -> Urls:
-    """Each has a `mode` and a `trigger_url`."""
-    return (
-        _urls(base, await holon.sources.callbacks.token(agent_id))
-        if caller.role == "operator"
-        else ()
-    )
+async def _triggers(holon: Holon, caller: Who, base: DeliveryUrl, agent_id: str) -> Urls:
+    if caller.role != "operator":
+        return ()
+    return _urls(base, await holon.internal.callbacks.token(agent_id))
 
 
-Triggers = Annotated[Urls, Depends(urls)]
+Triggers = Annotated[Urls, Depends(_triggers)]
 """The URLs of the route's agent, of which a viewer gets none."""
+
+
+@router.get(AGENT + "/callbacks")
+async def urls(triggers: Triggers, page: Page) -> list[dict[str, str]]:
+    """Each has a `mode`, which is the cursor, and a `trigger_url`."""
+    return page.of(triggers, lambda url: url["mode"])
 
 
 @router.post(CONTROL + "/reset-callback")
 async def reset(holon: Holon, base: DeliveryUrl, agent_id: str, body: Strict) -> Urls:
     """The old URLs stop working."""
-    return _urls(base, await holon.sources.callbacks.token(agent_id, reset=True))
+    return _urls(base, await holon.internal.callbacks.token(agent_id, reset=True))
 
 
 @open_router.post("/api/callbacks/{mode}/{token:path}")
@@ -43,7 +46,7 @@ async def callback(
     holon: Holon, gateway: This, request: Request, mode: callbacks.Mode, token: str
 ) -> Accepted | Queued:
     """Takes any body. The token is the credential."""
-    agent_id = await holon.sources.callbacks.owner(token)
+    agent_id = await holon.internal.callbacks.owner(token)
     delivery = Delivery(dict(request.headers), await read_body(request))
     return await callbacks.take(holon, gateway.rates, agent_id, mode, delivery)
 

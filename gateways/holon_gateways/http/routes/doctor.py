@@ -6,7 +6,7 @@ from pydantic import StrictBool
 from holon_gateways import checkup
 from holon_gateways.http.bodies import Strict
 from holon_gateways.http.gateway import This
-from holon_gateways.model_setup import Row
+from holon_gateways.model_setup import Row, verdict
 
 router = APIRouter(tags=["service"])
 
@@ -16,9 +16,15 @@ class Checkup(Strict):
 
 
 @router.post("/api/control/doctor")
-async def doctor(gateway: This, body: Checkup) -> list[Row]:
-    """Each is `{name, status: ok|warn|fail, detail}`. `call` really asks the model and GitHub.
+async def doctor(gateway: This, body: Checkup) -> Row:
+    """Gives `{ok, checks: [{name, status: ok|warn|fail, detail}]}`.
 
+    `call` really asks the model and GitHub.
     The `storage:` rows add `free_bytes` and `uses: [{name, bytes, count, limit}]`.
     """
-    return await checkup.check_all(gateway.home, gateway.bus, call=body.call)
+    await gateway.settings.sync()
+    checks = await checkup.check_all(gateway.home, gateway.bus, call=body.call)
+    if problem := gateway.settings.problem:
+        detail = f"The last good ones stay in force. {problem}"
+        checks.append({"name": "settings", "status": "warn", "detail": detail})
+    return verdict(checks)

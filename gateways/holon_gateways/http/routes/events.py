@@ -1,13 +1,14 @@
-"""Events from outside."""
+"""Events from outside: publishing them, and seeing where they went."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Query, Request
 from pydantic import StrictInt
 
-from holon_bus.client.events import Published
+from holon_bus.client.events import EventView, Published
 from holon_gateways.http.bodies import Strict, read_body
 from holon_gateways.http.gateway import Holon, This
+from holon_gateways.http.paging import Limit
 from holon_gateways.sources import cloudevents, intake, payloads
 from holon_gateways.sources.delivery import Delivery
 
@@ -51,3 +52,20 @@ async def publish(holon: Holon, gateway: This, request: Request) -> Published | 
         data=body.data,
         source=body.source or SOURCE,
     )
+
+
+@router.get("/api/events")
+async def outside_events(
+    holon: Holon,
+    resource: str | None = None,
+    source: str | None = None,
+    limit: Limit = 50,
+    cursor: Annotated[int | None, Query(ge=1, lt=2**62)] = None,
+) -> list[EventView]:
+    """Outside events, newest first, each with where it went. The cursor is a `seq`."""
+    return await holon.events.list(resource=resource, source=source, limit=limit, cursor=cursor)
+
+
+@router.get("/api/events/{seq:int}")
+async def outside_event(holon: Holon, seq: int) -> EventView:
+    return await holon.events.get(seq)

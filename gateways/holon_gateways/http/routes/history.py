@@ -8,7 +8,8 @@ from pydantic import BeforeValidator
 
 from holon.work import Brief
 from holon_bus.client.history import EventPage, Line
-from holon_gateways.http.gateway import AGENT, Cursor, Holon, Limit, Switch, This
+from holon_gateways.http.gateway import AGENT, Holon, Switch, This
+from holon_gateways.http.paging import Cursor, Limit
 from holon_gateways.http.sse import MEDIA_TYPE, open_stream
 
 router = APIRouter(tags=["history"])

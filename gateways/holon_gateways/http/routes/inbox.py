@@ -6,7 +6,8 @@ from pydantic import StrictBool
 from holon.work import Ask
 from holon_bus.client.sender import Queued
 from holon_gateways.http.bodies import Strict
-from holon_gateways.http.gateway import Cursor, Holon, Limit
+from holon_gateways.http.gateway import Holon
+from holon_gateways.http.paging import Cursor, Limit
 
 router = APIRouter(tags=["inbox"])
 

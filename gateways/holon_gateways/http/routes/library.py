@@ -6,6 +6,7 @@ from holon.jobs import SandboxState
 from holon.library import Changes, Problem, Skill, Source, Template, TemplateInfo
 from holon_gateways.http.bodies import Name, Strict
 from holon_gateways.http.gateway import AGENT, CONTROL, Holon
+from holon_gateways.http.paging import Page
 
 router = APIRouter(tags=["library"])
 
@@ -52,13 +53,14 @@ class RemoveTemplate(OnHost):
 
 
 @router.get("/api/templates")
-async def list_templates(holon: Holon, host: str | None = None) -> list[Template]:
-    return await holon.library.templates(host)
+async def list_templates(holon: Holon, page: Page, host: str | None = None) -> list[Template]:
+    """The cursor is an `id`."""
+    return page.of(await holon.library.templates(host=host), lambda template: template.id)
 
 
 @router.get("/api/templates/{id}")
 async def get_template(holon: Holon, id: str, host: str | None = None) -> TemplateInfo:
-    return await holon.library.template(id, host)
+    return await holon.library.template(id, host=host)
 
 
 @router.post("/api/control/templates/install")
@@ -71,19 +73,19 @@ async def install_templates(holon: Holon, body: Install) -> Changes:
 
 @router.post("/api/control/templates/remove")
 async def remove_template(holon: Holon, body: RemoveTemplate) -> Changes:
-    return await holon.library.remove_template(body.id, body.host)
+    return await holon.library.remove_template(body.id, host=body.host)
 
 
 @router.get("/api/skills/catalog")
-async def skill_catalog(holon: Holon, host: str | None = None) -> list[Skill]:
-    """The skills that all agents of the host share."""
-    return await holon.library.skills(host=host)
+async def skill_catalog(holon: Holon, page: Page, host: str | None = None) -> list[Skill]:
+    """The skills that all agents of the host share. The cursor is a `path`."""
+    return page.of(await holon.library.skills(host=host), lambda skill: skill.path)
 
 
 @router.get(AGENT + "/skills")
-async def list_skills(holon: Holon, agent_id: str) -> list[Skill]:
-    """Those of the agent's active workspace, its own, and the shared ones."""
-    return await holon.library.skills(agent_id)
+async def list_skills(holon: Holon, agent_id: str, page: Page) -> list[Skill]:
+    """Its active workspace's skills, its own, and the shared ones. The cursor is a `path`."""
+    return page.of(await holon.library.skills(agent_id), lambda skill: skill.path)
 
 
 @router.post("/api/control/skills/add")
@@ -103,7 +105,7 @@ async def update_skills(holon: Holon, body: UpdateSkills) -> Changes:
 
 @router.post("/api/control/skills/remove")
 async def remove_skill(holon: Holon, body: RemoveSkill) -> Changes:
-    return await holon.library.remove_skill(body.name, body.agent_id, body.host)
+    return await holon.library.remove_skill(body.name, agent_id=body.agent_id, host=body.host)
 
 
 @router.post(CONTROL + "/skills/enable")
@@ -118,13 +120,13 @@ async def disable_skill(holon: Holon, agent_id: str, body: Named) -> Skill:
 
 @router.get("/api/library/problems")
 async def library_problems(
-    holon: Holon, agent_id: str | None = None, host: str | None = None
+    holon: Holon, page: Page, agent_id: str | None = None, host: str | None = None
 ) -> list[Problem]:
-    """Broken skills and templates: an agent's, a host's, or else those of all agents and hosts."""
-    return await holon.library.problems(agent_id, host)
+    """Broken skills and templates: an agent's, a host's, or all. The cursor is a `text`."""
+    return page.of(await holon.library.problems(agent_id, host=host), lambda one: one.text)
 
 
 @router.get("/api/hosts/{host}/sandbox")
 async def sandbox(holon: Holon, host: str) -> SandboxState:
     """Which modes of sandbox work on a host, and what to install if some do not."""
-    return await holon.library.sandbox(host)
+    return await holon.library.sandbox(host=host)

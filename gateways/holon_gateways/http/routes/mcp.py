@@ -6,6 +6,7 @@ from holon.mcp import McpServer
 from holon_bus.client.mcp import McpServerView
 from holon_gateways.http.bodies import Strict
 from holon_gateways.http.gateway import AGENT, CONTROL, Holon
+from holon_gateways.http.paging import Page
 
 router = APIRouter(tags=["mcp"])
 
@@ -15,9 +16,9 @@ class NewServer(McpServer, Strict):
 
 
 @router.get(AGENT + "/mcp")
-async def list_servers(holon: Holon, agent_id: str) -> list[McpServerView]:
-    """Asks each server for its tools, and waits up to 15 s for them."""
-    return await holon.mcp.list(agent_id)
+async def list_servers(holon: Holon, agent_id: str, page: Page) -> list[McpServerView]:
+    """Asks each server for its tools, and waits up to 15 s for them. The cursor is a `name`."""
+    return page.of(await holon.mcp.list(agent_id), lambda server: server.name)
 
 
 @router.post(CONTROL + "/mcp")

@@ -17,7 +17,7 @@ Count = Annotated[int, Query(lt=2**62)]
 @router.get("/api/memory/search")
 @router.get(AGENT + "/memory/search")
 async def search(holon: Holon, query: str, agent_id: str | None = None, limit: int = 10) -> Search:
-    return await holon.memory.search(query, agent_id, limit)
+    return await holon.memory.search(query, agent_id, limit=limit)
 
 
 @router.get("/api/memory/entry")
@@ -30,7 +30,7 @@ async def entry(
     limit: Count = MAX_PAGE_BYTES,
 ) -> Page:
     """`offset` and `limit` count characters. `next_offset` is null on the last page."""
-    return await holon.memory.get(source_ref, agent_id, offset, limit)
+    return await holon.memory.get(source_ref, agent_id, offset=offset, limit=limit)
 
 
 @router.post("/api/control/memory/rebuild")

@@ -43,7 +43,9 @@ class File(Strict):
 class Prompt(Strict):
     text: str
     attachments: list[File] | None = None
-    work_item_id: Name | None = None
+    work_item_id: Name | None = Field(
+        None, description="`general` keeps it from being taken as the answer to a question."
+    )
     priority: Priority = "normal"
     run: NewRun | None = None
 
@@ -98,9 +100,10 @@ async def enqueue(holon: Holon, agent_id: str, body: Enqueue) -> Queued:
     refuse_claims({**(body.model_extra or {}), "origin": body.origin})
     if (body.text is None) == (body.data is None):
         raise HolonError("invalid", "Give either `text` or `json`.")
+    agents, priority, source = holon.agents, body.priority, body.source
     if body.text is None:
-        return await holon.agents.enqueue_json(agent_id, body.data, body.priority, body.source)
-    return await holon.agents.enqueue(agent_id, body.text, body.priority, body.source)
+        return await agents.enqueue_json(agent_id, body.data, priority=priority, source=source)
+    return await agents.enqueue(agent_id, body.text, priority=priority, source=source)
 
 
 @router.post(CONTROL + "/wake")

@@ -4,7 +4,8 @@ from fastapi import APIRouter, Request
 
 from holon.notifications import Kind, TargetView
 from holon_gateways.http.bodies import Name, Strict
-from holon_gateways.http.gateway import HAS_SECRET, Cursor, Holon, Limit, This
+from holon_gateways.http.gateway import HAS_SECRET, Holon, This
+from holon_gateways.http.paging import Cursor, Limit
 from holon_gateways.notify import courier
 from holon_gateways.notify.sending import way_of
 
@@ -27,7 +28,7 @@ class AddedTarget(TargetView):
 
 @router.get(TARGETS)
 async def targets(holon: Holon, limit: Limit = 1000, cursor: Cursor = None) -> list[TargetView]:
-    return await holon.notifications.list(limit, cursor)
+    return await holon.notifications.list(limit=limit, cursor=cursor)
 
 
 @router.post(TARGETS, dependencies=[HAS_SECRET])

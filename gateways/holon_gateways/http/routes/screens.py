@@ -2,32 +2,20 @@
 
 import contextlib
 from collections.abc import AsyncIterable
-from typing import Annotated
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from holon.records import HolonError
-from holon_bus.client.changes import KINDS, changes
-from holon_bus.client.composing import Composing, ModelChoice
+from holon_bus.client.internal.changes import KINDS, changes
+from holon_bus.client.internal.composing import Composing, ModelChoice
 from holon_bus.client.sender import Queued
-from holon_gateways.http.bodies import Strict
-from holon_gateways.http.gateway import AGENT, CONTROL, Holon, This, Who
+from holon_gateways.http.gateway import AGENT, CONTROL, Holon, This
+from holon_gateways.http.paging import Page
 
 router = APIRouter(tags=["screens"])
 
 _NAMES = {kind: name for name, kind in KINDS.items()}
-
-
-class Words(Strict):
-    text: str
-
-
-async def _composing(request: Request, holon: Holon, caller: Who) -> Composing:
-    return Composing(holon.bus, caller.name, getattr(request.state, "idempotency_key", None))
-
-
-Composer = Annotated[Composing, Depends(_composing)]
 
 
 @router.get("/api/changes/stream", response_class=EventSourceResponse)
@@ -43,18 +31,17 @@ async def stream(holon: Holon, gateway: This) -> AsyncIterable[ServerSentEvent]:
 
 
 @router.get("/api/models")
-async def models(composer: Composer) -> list[ModelChoice]:
-    """Those in use or in the settings, then the other known ones of their providers."""
-    return await composer.models()
+async def models(holon: Holon, page: Page) -> list[ModelChoice]:
+    """Those in use or in the settings, then their providers' others. The cursor is a `model`."""
+    return page.of(await Composing(holon.bus).models(), lambda choice: choice.model)
 
 
 @router.get(AGENT + "/folder")
-async def folder(composer: Composer, agent_id: str, path: str = "") -> list[str]:
-    """The names in a folder on the agent's host, from its active workspace."""
-    return await composer.folder(agent_id, path)
+async def folder(holon: Holon, agent_id: str, page: Page, path: str = "") -> list[str]:
+    """The first names in a folder on the agent's host, from its active workspace."""
+    return page.of(await Composing(holon.bus).folder(agent_id, path), str)
 
 
-@router.post(CONTROL + "/general/prompt")
-async def tell_general(composer: Composer, agent_id: str, body: Words) -> Queued:
-    """A prompt for the general conversation, even while an item has a question open."""
-    return await composer.tell_general(agent_id, body.text)
+@router.post(CONTROL + "/general/prompt", include_in_schema=False)
+async def tell_general(holon: Holon, agent_id: str, body: dict[str, str]) -> Queued:
+    return await holon.agents.prompt(agent_id, body.get("text", ""), work_item_id="general")

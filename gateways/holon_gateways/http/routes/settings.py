@@ -1,19 +1,20 @@
 """Settings, providers and keys, which are files in the gateway's home. No reply holds a key."""
 
 import asyncio
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request
 from pydantic import StrictBool, TypeAdapter
 
 from holon import setting_keys
 from holon.setting_keys import Document
-from holon.settings import ModelName, ProviderId, Transport
+from holon.settings import ModelName, ProviderId, Settings, Transport
 from holon_bus import config_files
 from holon_bus.home import Home
 from holon_gateways import model_setup
 from holon_gateways.http.bodies import Name, Strict
 from holon_gateways.http.gateway import HAS_SECRET, This
+from holon_gateways.http.paging import Page
 from holon_gateways.model_setup import Row
 
 _OF_THIS_HOME = ("/api/credentials", "/api/models/test")
@@ -30,6 +31,13 @@ async def _home(request: Request, gateway: This) -> Any:
 # A receipt would keep a digest of the request, and so of the key in it.
 router = APIRouter(tags=["settings"], dependencies=[HAS_SECRET])
 HOME = Depends(_home, scope="function")
+
+
+async def _shown(gateway: This) -> Settings:
+    return await gateway.settings.shown()
+
+
+Shown = Annotated[Settings, Depends(_shown)]
 
 
 class Values(Strict):
@@ -62,12 +70,13 @@ class FirstModel(Provider):
 
 
 @router.get("/api/settings")
-def list_settings(home: Home = HOME) -> dict[str, Any]:
-    return setting_keys.list_values(config_files.load_settings(home))
+def list_settings(settings: Shown) -> Settings:
+    """Nested as in config.json, with the defaults. Every gateway gives those that are in force."""
+    return settings
 
 
 @router.post("/api/settings")
-def change_settings(body: Values, home: Home = HOME) -> dict[str, Any]:
+def change_settings(body: Values, home: Home = HOME) -> Settings:
     """All of the values are taken, or none."""
 
     def change(document: Document) -> Document:
@@ -80,12 +89,13 @@ def change_settings(body: Values, home: Home = HOME) -> dict[str, Any]:
         return document
 
     config_files.edit_config(home, change)
-    return list_settings(home)
+    return config_files.load_settings(home)
 
 
 @router.get("/api/providers")
-def list_providers(home: Home = HOME) -> list[Row]:
-    return model_setup.provider_rows(home)
+def list_providers(settings: Shown, page: Page, home: Home = HOME) -> list[Row]:
+    """`key_from` is about this gateway's home. The cursor is an `id`."""
+    return page.of(model_setup.provider_rows(home, settings), lambda row: row["id"])
 
 
 @router.post("/api/providers")
@@ -94,9 +104,7 @@ def set_provider(body: Provider, home: Home = HOME) -> Row:
     key = None if body.key is None else config_files.read_key(body.key.encode())
     model_setup.change_provider(home, body.id, base_url=body.base_url, transport=body.transport)
     if key:
-        config_files.set_profile(home, body.id, key)
-        if model_setup.provider_row(home, body.id)["key_from"] != f"profile {body.id}":
-            model_setup.change_provider(home, body.id, credential_profile=body.id)
+        model_setup.store_key(home, body.id, key)
     return model_setup.provider_row(home, body.id)
 
 
@@ -104,25 +112,25 @@ def set_provider(body: Provider, home: Home = HOME) -> Row:
 def remove_provider(body: Named, home: Home = HOME) -> list[Row]:
     """A built-in one goes back to its defaults. Its key stays."""
     model_setup.drop_provider(home, body.name)
-    return list_providers(home)
+    return model_setup.provider_rows(home)
 
 
 @router.get("/api/credentials")
-def list_credentials(home: Home = HOME) -> list[str]:
-    """The names of the profiles."""
-    return sorted(config_files.load_profiles(home))
+def list_credentials(page: Page, home: Home = HOME) -> list[Row]:
+    """Each profile's `name`, which is the cursor, and `kind`."""
+    return page.of(model_setup.profile_rows(home), lambda row: row["name"])
 
 
 @router.post("/api/credentials")
-def set_credential(body: Credential, home: Home = HOME) -> list[str]:
+def set_credential(body: Credential, home: Home = HOME) -> list[Row]:
     config_files.set_profile(home, body.name, config_files.read_key(body.key.encode()))
-    return list_credentials(home)
+    return model_setup.profile_rows(home)
 
 
 @router.post("/api/credentials/remove")
-def remove_credential(body: Named, home: Home = HOME) -> list[str]:
+def remove_credential(body: Named, home: Home = HOME) -> list[Row]:
     config_files.remove_profile(home, body.name)
-    return list_credentials(home)
+    return model_setup.profile_rows(home)
 
 
 @router.post("/api/models/test")

@@ -7,11 +7,10 @@ would also go to every other port of the host, where agents run preview servers.
 from fastapi import APIRouter, Request, Response
 
 from holon.records import Record
-from holon_bus.client.sign_ins import CODE, KEY, SignIns
+from holon_bus.client.internal.sign_ins import CODE, KEY
 from holon_gateways.http.bodies import Strict
-from holon_gateways.http.callers import Callers
 from holon_gateways.http.errors import refusal
-from holon_gateways.http.gateway import HAS_SECRET, Gateway, This, Who
+from holon_gateways.http.gateway import HAS_SECRET, This, Who
 
 router = APIRouter(tags=["tokens"], dependencies=[HAS_SECRET])
 open_router = APIRouter(dependencies=[HAS_SECRET], include_in_schema=False)
@@ -24,7 +23,7 @@ class Link(Record):
 @router.post("/api/sign-in-links")
 async def make_link(gateway: This, caller: Who, request: Request, body: Strict) -> Link:
     """Signs one browser in as the caller, within five minutes."""
-    code = await _sign_ins(gateway).grant(CODE, caller.name, caller.role)
+    code = await gateway.callers.sign_ins.grant(CODE, caller.name, caller.role)
     # A browser keeps the fragment to itself, so the code is in no proxy's log.
     return Link(url=f"{request.base_url}#{code}")
 
@@ -32,9 +31,8 @@ async def make_link(gateway: This, caller: Who, request: Request, body: Strict) 
 @open_router.post("/sign-in", response_model=None)
 async def sign_in(gateway: This, request: Request) -> dict[str, str] | Response:
     """Trades a link's code, or a token, for a key."""
-    sign_ins, secret = _sign_ins(gateway), _bearer(request)
-    callers = Callers(gateway.token, gateway.bus)
-    if holder := await sign_ins.redeem(secret) or await callers.identify(request):
+    sign_ins, secret = gateway.callers.sign_ins, _bearer(request)
+    if holder := await sign_ins.redeem(secret) or await gateway.callers.identify(request):
         return {"key": await sign_ins.grant(KEY, holder.name, holder.role)}
     if secret.startswith(CODE):
         return refusal(
@@ -45,12 +43,8 @@ async def sign_in(gateway: This, request: Request) -> dict[str, str] | Response:
 
 @open_router.post("/sign-out")
 async def sign_out(gateway: This, request: Request) -> dict[str, bool]:
-    await _sign_ins(gateway).end(_bearer(request))
+    await gateway.callers.sign_ins.end(_bearer(request))
     return {"ok": True}
-
-
-def _sign_ins(gateway: Gateway) -> SignIns:
-    return Callers(gateway.token, gateway.bus).sign_ins
 
 
 def _bearer(request: Request) -> str:

@@ -5,7 +5,8 @@ from fastapi import APIRouter, Request
 from holon.sources import Kind, SourceView
 from holon_bus import outsiders
 from holon_gateways.http.bodies import Name, Strict, read_body
-from holon_gateways.http.gateway import HAS_SECRET, Cursor, DeliveryUrl, Holon, Limit, This
+from holon_gateways.http.gateway import HAS_SECRET, DeliveryUrl, Holon, This
+from holon_gateways.http.paging import Cursor, Limit
 from holon_gateways.sources import hooks
 from holon_gateways.sources.delivery import Delivery
 from holon_gateways.sources.intake import Accepted
@@ -38,7 +39,7 @@ class Added(SourceView):
 async def list_sources(
     holon: Holon, limit: Limit = 1000, cursor: Cursor = None
 ) -> list[SourceView]:
-    return await holon.sources.list(limit, cursor)
+    return await holon.sources.list(limit=limit, cursor=cursor)
 
 
 @router.post("/api/sources", dependencies=[HAS_SECRET])
@@ -73,6 +74,6 @@ async def secret_hook(
     holon: Holon, gateway: This, request: Request, name: str, secret: str
 ) -> Accepted:
     """For a sender that cannot sign."""
-    source = await holon.sources.get(name)
+    source = await holon.internal.sources.get(name)
     delivery = Delivery(dict(request.headers), await read_body(request), secret)
     return await hooks.take(holon, gateway.rates, source, delivery)

@@ -1,15 +1,15 @@
-"""Standing subscriptions, and the events that have come."""
+"""Standing subscriptions."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter
 
 from holon.subscriptions import Subscription
-from holon_bus.client.events import EventView
 from holon_gateways.http.bodies import Name, Strict
-from holon_gateways.http.gateway import AGENT, CONTROL, Cursor, Holon, Limit
+from holon_gateways.http.gateway import AGENT, CONTROL, Holon
+from holon_gateways.http.paging import Cursor, Limit
 
-router = APIRouter(tags=["events"])
+router = APIRouter(tags=["subscriptions"])
 
 
 class NewSubscription(Strict):
@@ -22,15 +22,9 @@ class NewSubscription(Strict):
 
 
 @router.get("/api/subscriptions")
-async def all_subscriptions(
-    holon: Holon, limit: Limit = 100, cursor: Cursor = None
-) -> list[Subscription]:
-    return await holon.subscriptions.list(limit=limit, cursor=cursor)
-
-
 @router.get(AGENT + "/subscriptions")
 async def subscriptions(
-    holon: Holon, agent_id: str, limit: Limit = 100, cursor: Cursor = None
+    holon: Holon, agent_id: str | None = None, limit: Limit = 100, cursor: Cursor = None
 ) -> list[Subscription]:
     return await holon.subscriptions.list(agent_id, limit=limit, cursor=cursor)
 
@@ -40,23 +34,6 @@ async def subscribe(holon: Holon, agent_id: str, body: NewSubscription) -> Subsc
     return await holon.subscriptions.add(agent_id, **dict(body))
 
 
-@router.post("/api/subscriptions/{subscription_id}/remove")
-async def unsubscribe(holon: Holon, subscription_id: str, body: Strict) -> Subscription:
-    return await holon.subscriptions.remove(subscription_id)
-
-
-@router.get("/api/events")
-async def outside_events(
-    holon: Holon,
-    resource: str | None = None,
-    source: str | None = None,
-    limit: Limit = 50,
-    cursor: Annotated[int | None, Query(ge=1, lt=2**62)] = None,
-) -> list[EventView]:
-    """Outside events, newest first, each with where it went. The cursor is a `seq`."""
-    return await holon.events.list(resource=resource, source=source, limit=limit, cursor=cursor)
-
-
-@router.get("/api/events/{seq:int}")
-async def outside_event(holon: Holon, seq: int) -> EventView:
-    return await holon.events.get(seq)
+@router.post("/api/subscriptions/{id}/remove")
+async def unsubscribe(holon: Holon, id: str, body: Strict) -> Subscription:
+    return await holon.subscriptions.remove(id)

@@ -10,7 +10,8 @@ from holon.jobs import RunCommand
 from holon.work import Task
 from holon_bus.client.tasks import TaskOutput
 from holon_gateways.http.bodies import Name, Strict
-from holon_gateways.http.gateway import AGENT, CONTROL, Cursor, Holon, Limit, Switch
+from holon_gateways.http.gateway import AGENT, CONTROL, Holon, Switch
+from holon_gateways.http.paging import Cursor, Limit
 
 router = APIRouter(tags=["tasks"])
 
@@ -66,7 +67,7 @@ async def output(
 @router.post(CONTROL + "/tasks")
 async def run_task(holon: Holon, agent_id: str, body: NewTask) -> Task:
     command = RunCommand(**body.model_dump(exclude={"summary", "work_item_id"}))
-    return await holon.tasks.run(agent_id, body.summary, command, body.work_item_id)
+    return await holon.tasks.run(agent_id, body.summary, command, work_item_id=body.work_item_id)
 
 
 @router.post(CONTROL + "/tasks/{id}/input")

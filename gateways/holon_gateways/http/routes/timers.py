@@ -5,7 +5,8 @@ from fastapi import APIRouter
 from holon.inputs import Line, Schedule
 from holon.work import Timer
 from holon_gateways.http.bodies import Name, Strict
-from holon_gateways.http.gateway import AGENT, CONTROL, Cursor, Holon, Limit
+from holon_gateways.http.gateway import AGENT, CONTROL, Holon
+from holon_gateways.http.paging import Cursor, Limit
 
 router = APIRouter(tags=["timers"])
 

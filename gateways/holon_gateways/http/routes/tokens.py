@@ -4,7 +4,8 @@ from fastapi import APIRouter
 
 from holon_bus.client.tokens import NewToken, Role, TokenView
 from holon_gateways.http.bodies import Name, Strict
-from holon_gateways.http.gateway import HAS_SECRET, Cursor, Holon, Limit
+from holon_gateways.http.gateway import HAS_SECRET, Holon
+from holon_gateways.http.paging import Cursor, Limit
 
 router = APIRouter(tags=["tokens"])
 
@@ -16,7 +17,7 @@ class Teammate(Strict):
 
 @router.get("/api/tokens")
 async def list_tokens(holon: Holon, limit: Limit = 1000, cursor: Cursor = None) -> list[TokenView]:
-    return await holon.tokens.list(limit, cursor)
+    return await holon.tokens.list(limit=limit, cursor=cursor)
 
 
 @router.post("/api/tokens", dependencies=[HAS_SECRET])

@@ -5,7 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from holon_bus.client.usage import By, UsageRow
-from holon_gateways.http.gateway import Holon, Limit
+from holon_gateways.http.gateway import Holon
+from holon_gateways.http.paging import Cursor, Limit
 
 router = APIRouter(tags=["usage"])
 
@@ -17,5 +18,7 @@ async def usage(
     agent_id: str | None = None,
     days: Annotated[int, Query(ge=1, le=36_500)] = 30,
     limit: Limit = 100,
+    cursor: Cursor = None,
 ) -> list[UsageRow]:
-    return await holon.usage.list(by, agent_id, days, limit)
+    """Days and turns come newest first, the others dearest first. The cursor is a `key`."""
+    return await holon.usage.list(agent_id=agent_id, by=by, days=days, limit=limit, cursor=cursor)

@@ -10,7 +10,8 @@ from holon.views import Activity, WorkView
 from holon.work import Todo, WorkState
 from holon_bus.client.work import Why
 from holon_gateways.http.bodies import Name, Strict
-from holon_gateways.http.gateway import AGENT, CONTROL, Cursor, Holon, Limit
+from holon_gateways.http.gateway import AGENT, CONTROL, Holon
+from holon_gateways.http.paging import Cursor, Limit
 
 router = APIRouter(tags=["work items"])
 
@@ -66,7 +67,7 @@ async def why(holon: Holon, id: str, agent_id: str | None = None) -> Why:
 
 @router.post(CONTROL + "/work-items")
 async def create_item(holon: Holon, agent_id: str, body: NewItem) -> WorkView:
-    return await holon.work.create(agent_id, body, body.workspace)
+    return await holon.work.create(agent_id, body, workspace=body.workspace)
 
 
 @router.patch(CONTROL + "/work-items/{id}")

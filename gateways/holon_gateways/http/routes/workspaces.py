@@ -7,6 +7,7 @@ from holon.views import AgentView
 from holon_bus.client.agents import WorkspaceView
 from holon_gateways.http.bodies import Strict
 from holon_gateways.http.gateway import AGENT, CONTROL, Holon
+from holon_gateways.http.paging import Page
 
 router = APIRouter(tags=["workspaces"])
 
@@ -20,8 +21,9 @@ class Detach(Strict):
 
 
 @router.get(AGENT + "/workspaces")
-async def list_workspaces(holon: Holon, agent_id: str) -> list[WorkspaceView]:
-    return await holon.agents.workspaces(agent_id)
+async def list_workspaces(holon: Holon, agent_id: str, page: Page) -> list[WorkspaceView]:
+    """The cursor is an `id`."""
+    return page.of(await holon.agents.workspaces(agent_id), lambda workspace: workspace.id)
 
 
 @router.post(CONTROL + "/workspace/attach")

@@ -7,7 +7,7 @@ from holon.records import Record
 from holon_bus import layout
 from holon_bus.buckets import Bucket
 from holon_bus.bus import Bus, now
-from holon_bus.client.tokens import Role, Tokens, new_secret
+from holon_bus.client.tokens import Holders, Role, new_secret
 
 KEY, CODE = "browser_", "link_"
 CODE_LIFE = timedelta(minutes=5)
@@ -25,7 +25,7 @@ class SignIn(Record):
 
 
 class SignIns:
-    def __init__(self, bus: Bus, tokens: Tokens, own_token: str) -> None:
+    def __init__(self, bus: Bus, tokens: Holders, own_token: str) -> None:
         self._bucket = Bucket(bus.connection, bus.codec, "signins", SignIn)
         self._tokens, self._own = tokens, own_token
 
@@ -61,8 +61,8 @@ class SignIns:
     async def _proof(self, secret: str, name: str) -> str:
         if not name:
             return hmac.new(secret.encode(), self._own.encode(), "sha256").hexdigest()
-        tokens = await self._tokens.list(limit=2**31)
-        return next((token.created_at.isoformat() for token in tokens if token.name == name), "")
+        kept = await self._tokens.bucket.get(name)
+        return kept.view.created_at.isoformat() if kept else ""
 
 
 def _place(secret: str) -> str:

@@ -8,10 +8,7 @@ from holon.rules.workspaces import managed
 from holon.views import WorkView
 from holon.work import Task
 from holon.worktrees import Managed
-from holon_bus import layout
-from holon_bus.bus import HostAbsent
 from holon_bus.client.sender import Sender
-from holon_bus.connection import Unreachable
 
 ANSWER_SECONDS = 30
 
@@ -73,12 +70,7 @@ class Files:
         return await self._ask(agent.host, request)
 
     async def _ask(self, host: str, request: Request, seconds: float = ANSWER_SECONDS) -> Answer:
-        try:
-            subject = layout.host_part(host, browsing.PART)
-            answer = await self._bus.ask(subject, request, Answer, seconds)
-        except Unreachable:
-            await self._bus.events_end()  # Raises if it is the bus that is away.
-            raise HostAbsent(f"The host {host}") from None
+        answer = await self._sender.ask_part(host, browsing.PART, request, Answer, seconds)
         if answer.refusal:
             raise HolonError(*answer.refusal)
         return answer

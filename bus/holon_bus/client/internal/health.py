@@ -9,8 +9,8 @@ from holon.browsing import HostFacts
 from holon.records import HolonError, Record
 from holon.storage import Disk
 from holon_bus import layout, placings
-from holon_bus.client import storage
-from holon_bus.client.files import Files
+from holon_bus.client.internal import storage
+from holon_bus.client.internal.files import Files
 from holon_bus.client.sender import Sender
 
 _SHOWN = {layout.JOURNAL, layout.EVENTS, layout.INDEX} | {

@@ -1,0 +1,30 @@
+"""What only Holon's own gateways, pages and workers use. Any release may change it."""
+
+from holon_bus.client.asks import Notices
+from holon_bus.client.events import EventLog
+from holon_bus.client.internal.callbacks import Callbacks
+from holon_bus.client.internal.files import Files
+from holon_bus.client.internal.health import Health
+from holon_bus.client.internal.overview import Overview
+from holon_bus.client.internal.receipts import Receipts
+from holon_bus.client.notifications import Targets
+from holon_bus.client.sender import Sender
+from holon_bus.client.sources import source_registry
+
+
+class Internal:
+    def __init__(self, sender: Sender) -> None:
+        self._sender, bus = sender, sender.bus
+        self.callbacks = Callbacks(sender)
+        self.events = EventLog(bus)
+        self.files = Files(sender)
+        self.health = Health(sender)
+        self.notices = Notices(bus)
+        self.overview = Overview(sender)
+        self.receipts = Receipts(bus)
+        self.sources = source_registry(bus)
+        self.targets = Targets(bus)
+
+    async def known_agent(self, agent_id: str) -> str:
+        """The id of an agent that has a history, which a deleted one still does."""
+        return await self._sender.agent_id(agent_id, or_deleted=True)
