@@ -67,11 +67,6 @@ def refuse_claims(fields: Mapping[str, Any]) -> None:
             raise HolonError("forbidden", text, "An operator speaks through the `prompt` route.")
 
 
-def _refuse_interjection(priority: Priority) -> None:
-    if priority == "interject":
-        raise HolonError("forbidden", "Only an operator's prompt may interject.", "Use `next`.")
-
-
 async def recheck(bus: Bus, status: AgentStatus) -> None:
     """Have such agents look again now, because the pause, the settings or keys changed."""
     order = await bus.agents.ordered(placings.agents)
@@ -250,32 +245,17 @@ class Agents:
         return await self._sender.say(agent_id, say, events_seq=events_seq)
 
     async def enqueue(
-        self,
-        agent_id: str,
-        text: str,
-        *,
-        priority: Priority = "normal",
-        source: str = "",
-        attachments: Sequence[Attachment] = (),
+        self, agent_id: str, text: str, *, priority: Priority = "normal", source: str = ""
     ) -> Queued:
         """Pass on an integration's message, which never has an operator's authority."""
-        _refuse_interjection(priority)
-        view = await self._sender.agent(agent_id)
-        if view.pending >= MAX_UNREAD:
-            error = (
-                f"{view.identity.agent_id} has {MAX_UNREAD} unread messages, which is the limit."
-            )
-            raise HolonError("busy", error, "`holon agent status` says why it does not read them.")
-        origin = Origin(kind="integration", name=source[:200])
-        say = inputs.Say(text=text, priority=priority, attachments=tuple(attachments))
-        return await self._sender.say(view.identity.agent_id, say, origin)
+        agent_id = await self._recipient(agent_id, priority)
+        return await self._pass_on(agent_id, inputs.Say(text=text, priority=priority), source)
 
     async def enqueue_json(
         self, agent_id: str, data: Any, *, priority: Priority = "normal", source: str = ""
     ) -> Queued:
         """A payload too long for a model is stored whole, and its start and end are shown."""
-        _refuse_interjection(priority)  # Before the payload is stored.
-        agent_id = await self._sender.agent_id(agent_id)
+        agent_id = await self._recipient(agent_id, priority)  # Before the payload is stored.
         text, kept = json.dumps(data, ensure_ascii=False), []
         if len(whole := text.encode(errors="replace")) > SHOWN_PAYLOAD_BYTES:
             await self._bus.room.require(len(whole))
@@ -283,9 +263,21 @@ class Agents:
             kind = "application/json"
             kept = [Attachment(name="payload.json", media_type=kind, size=len(whole), blob=blob)]
         text = clip(text, SHOWN_PAYLOAD_BYTES)
-        return await self.enqueue(
-            agent_id, text, priority=priority, source=source, attachments=kept
-        )
+        say = inputs.Say(text=text, priority=priority, attachments=tuple(kept))
+        return await self._pass_on(agent_id, say, source)
+
+    async def _recipient(self, agent_id: str, priority: Priority) -> str:
+        if priority == "interject":
+            raise HolonError("forbidden", "Only an operator's prompt may interject.", "Use `next`.")
+        view = await self._sender.agent(agent_id)
+        agent_id = view.identity.agent_id
+        if view.pending >= MAX_UNREAD:
+            error = f"{agent_id} has {MAX_UNREAD} unread messages, which is the limit."
+            raise HolonError("busy", error, "`holon agent status` says why it does not read them.")
+        return agent_id
+
+    async def _pass_on(self, agent_id: str, say: inputs.Say, source: str) -> Queued:
+        return await self._sender.say(agent_id, say, Origin(kind="integration", name=source[:200]))
 
     async def _command(self, agent_id: str, command: inputs.Body, check: bool = True) -> AgentView:
         agent_id = await self._sender.agent_id(agent_id) if check else agent_id

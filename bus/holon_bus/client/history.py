@@ -11,7 +11,7 @@ from holon.records import HolonError, Record
 from holon.work import Brief, item_id
 from holon_bus import layout
 from holon_bus.bus import Live
-from holon_bus.client.sender import Sender
+from holon_bus.client.sender import BadCursorError, Sender
 from holon_bus.journal import Committed
 
 PER_COMMIT = 100_000
@@ -68,7 +68,7 @@ class History:
                     cursor = None if cursor == event.brief.id else cursor
             entry = await self._journal.at(entry.commit.prev_brief)
         if cursor:
-            raise HolonError("invalid", "The cursor is not in this list.", "Start from the top.")
+            raise BadCursorError
         return found[:limit]
 
     async def transcript(

@@ -31,6 +31,11 @@ _SEARCHED_COMMITS = 2000
 _KINDS = [body.model_fields["kind"].default for body in get_args(inputs.Body)]
 
 
+class BadCursorError(HolonError):
+    def __init__(self) -> None:
+        super().__init__("invalid", "The cursor is not in this list.", "Start from the top.")
+
+
 class Queued(Record):
     ok: bool = True
     agent_id: str
@@ -143,9 +148,7 @@ class Sender:
             ids = await bucket.ordered(cast("Placing[R]", placings.by_id))
             last = cast(Listed | None, next(ids.rising(cursor), None))
             if last is None or last.id != cursor or owner not in ("", last.agent_id):
-                raise HolonError(
-                    "invalid", "The cursor is not in this list.", "Start from the top."
-                )
+                raise BadCursorError
             before = last.created_at, last.id
         order = await bucket.ordered(cast("Placing[R]", placings.by_age))
         return list(itertools.islice(order.falling(owner, tag, before=before), limit))

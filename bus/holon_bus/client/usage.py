@@ -10,12 +10,12 @@ from typing import Literal
 
 from holon.events import TurnEnded
 from holon.exchange import Usage
-from holon.records import HolonError, Record
+from holon.records import Record
 from holon.text import headline
 from holon.work import Day
 from holon_bus import placings
 from holon_bus.bus import now
-from holon_bus.client.sender import Sender
+from holon_bus.client.sender import BadCursorError, Sender
 
 By = Literal["agent", "model", "day", "item", "turn"]
 
@@ -73,7 +73,7 @@ class Usages:
                 if len(page) == limit:
                     break
         if cursor is not None:
-            raise HolonError("invalid", "The cursor is not in this list.", "Start from the top.")
+            raise BadCursorError
         return page
 
     async def _days(self, agent_id: str | None, days: int) -> builtins.list[tuple[Day, str]]:

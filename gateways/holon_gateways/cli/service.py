@@ -164,8 +164,7 @@ def _launch(home: Home, given: Json) -> tuple[list[str], dict[str, str]]:
 
     anchor_files()
     roster = read_roster(home) if local_endpoint(home) else None
-    changes = {"tls_key": None} | given if "tls_cert" in given else given
-    options = (roster.options if roster else Options()).but(**changes).completed()
+    options = (roster.options if roster else Options()).changed(given).completed()
     if not (roster and roster.options.port == options.port):
         options.on_free_port()
     flags = options.model_dump(exclude={"token", "outside_bus"}, exclude_none=True)

@@ -105,10 +105,7 @@ def restart(
 ) -> Status:
     """Start again with the running daemon's options, but for `changes`."""
     roster = _live_roster(home)
-    changes = dict(changes or {})
-    if "tls_cert" in changes:
-        changes.setdefault("tls_key", None)  # The old key is not the new certificate's.
-    options = (roster.options if roster else Options()).but(**changes)
+    options = (roster.options if roster else Options()).changed(changes or {})
     # A mistake that can be seen beforehand must not cost the user a running daemon.
     with _file_errors(home):
         plan_launch(home, options, lambda _: None, role_command)

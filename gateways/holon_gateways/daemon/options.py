@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, Self
 
@@ -41,6 +42,10 @@ class Options(Record):
         host = WILDCARDS.get(self.listen_host, self.listen_host)
         host = f"[{host}]" if ":" in host else host
         return f"{'https' if self.tls_cert else 'http'}://{host}:{self.port}"
+
+    def changed(self, flags: Mapping[str, object]) -> Self:
+        """A new certificate does not inherit the old one's key."""
+        return self.but(**({"tls_key": None, **flags} if "tls_cert" in flags else flags))
 
     def completed(self) -> Self:
         """With the gaps filled from the environment. Refuses what could not be served."""

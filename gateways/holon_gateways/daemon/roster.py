@@ -117,7 +117,10 @@ def _path(home: Home) -> Path:
 
 
 def _start_of(pid: int) -> str | None:
-    """When the process with this pid began, or None if it has ended."""
+    """When the process with this pid began, or None if it has ended.
+
+    The commands' supervisor has a reader of its own, since it may import only the standard library.
+    """
     try:
         if sys.platform != "linux":
             process = psutil.Process(pid)

@@ -6,7 +6,7 @@ from typing import Annotated, TypeVar
 
 from fastapi import Depends, Query
 
-from holon.records import HolonError
+from holon_bus.client.sender import BadCursorError
 
 T = TypeVar("T")
 MOST = 10_000
@@ -27,9 +27,7 @@ class Paging:
             # Of two with one name the later counts, so that paging always ends.
             ends = {name(row): end for end, row in enumerate(rows, 1)}
             if (start := ends.get(self.cursor, 0)) == 0:
-                raise HolonError(
-                    "invalid", "The cursor is not in this list.", "Start from the top."
-                )
+                raise BadCursorError
         return list(rows[start : start + self.limit])
 
 

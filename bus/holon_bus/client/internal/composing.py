@@ -6,10 +6,12 @@ from holon.jobs import Read, ReadFile
 from holon.messages import Origin
 from holon.records import Record
 from holon.settings import Settings
+from holon.views import AgentView
 from holon_bus import model_catalog, providers
 from holon_bus.bus import Bus
 from holon_bus.client.agents import Agents
 from holon_bus.client.sender import Queued, Sender
+from holon_bus.ordering import Place
 
 
 class ModelChoice(Record):
@@ -23,8 +25,8 @@ class Composing:
 
     async def models(self) -> list[ModelChoice]:
         """Those in use or in the settings, then the other known ones of their providers."""
-        settings, agents = await self._bus.settings(), await self._bus.agents.all()
-        own = sorted(view.model_override for view in agents.values() if view.model_override)
+        settings, agents = await self._bus.settings(), await self._bus.agents.ordered(_by_model)
+        own = sorted(agents.counts())
         named = [*providers.chain(settings, None), *own, *settings.models.catalog]
         return await asyncio.to_thread(_choices, settings, named)
 
@@ -41,6 +43,10 @@ class Composing:
 
     async def tell_general(self, agent_id: str, text: str) -> Queued:
         return await Agents(self._sender).prompt(agent_id, text, work_item_id="general")
+
+
+def _by_model(key: str, view: AgentView) -> list[Place]:
+    return [(view.model_override,)] if view.model_override else []
 
 
 def _choices(settings: Settings, named: list[str]) -> list[ModelChoice]:
