@@ -1,1 +1,4 @@
-"""The web GUI's package."""
+"""The web workbench.
+
+Internal: programs import `holon_bus.api`.
+"""

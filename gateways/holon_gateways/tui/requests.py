@@ -47,7 +47,9 @@ def _post(
 
 
 def agents() -> Request[list[AgentView]]:
-    return _get(list[AgentView], lambda c: c.agents.list(MANY), "/api/agents/list", limit=MANY)
+    return _get(
+        list[AgentView], lambda c: c.agents.list(limit=MANY), "/api/agents/list", limit=MANY
+    )
 
 
 def state(agent: str) -> Request[AgentState]:
@@ -218,7 +220,7 @@ def memory_entry(ref: str) -> Request[Page]:
 
 
 def usage(by: By) -> Request[list[UsageRow]]:
-    return _get(list[UsageRow], lambda c: c.usage.list(by), "/api/usage", by=by)
+    return _get(list[UsageRow], lambda c: c.usage.list(by=by), "/api/usage", by=by)
 
 
 def _inbox(ask: str, verb: str) -> str:

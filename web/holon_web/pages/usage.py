@@ -38,10 +38,13 @@ async def usage(
     unit: Unit | None = None,
     agent: str = "",
 ) -> Response:
-    spendings = await visit.holon.usage.spendings(agent or None, days)
+    spendings = await visit.holon.usage.spendings(agent or None, days=days)
     total = sum((one.usage for one in spendings), Usage())
     unit = unit or ("usd" if total.cost_usd or not total.calls else "tokens")
-    tables = {what: await visit.holon.usage.list(what, agent or None, days, 1000) for what in _BY}
+    tables = {
+        what: await visit.holon.usage.list(agent_id=agent or None, by=what, days=days, limit=1000)
+        for what in _BY
+    }
     ranked = sorted(tables[by], key=lambda row: -_amount(row, unit))
     series = [row.key for row in ranked[:SERIES]]
     if len(ranked) > SERIES:
