@@ -7,7 +7,7 @@ from playwright.async_api import expect
 
 from holon_bus.config_files import load_settings
 from support import watch
-from support.browser import fill_in
+from support.browser import announced, fill_in
 from support.library import skill
 from support.scripted_model import call
 from support.site import Site
@@ -71,7 +71,7 @@ async def test_settings_and_the_library(shared, client, agent, browser, tmp_path
         await page.keyboard.press("Escape")
         row = page.locator(f"#target-{agent}")
         await row.get_by_role("button", name="Test").click()
-        await expect(page.get_by_text("The test was delivered.")).to_be_visible()
+        await announced(page, "The test was delivered.")
         assert "whsec_" not in await page.content()
         await row.get_by_role("button", name="Remove").click()
         await expect(row).to_have_count(0)
@@ -80,7 +80,9 @@ async def test_settings_and_the_library(shared, client, agent, browser, tmp_path
     await expect(page.locator("#settings .badge.ok")).to_have_text(["Up"] * 5)
     await page.keyboard.press("g")
     await page.keyboard.press("u")
-    # The page opens on tokens if other tests have made only unpriced calls.
+    await expect(page.locator("#budgets")).to_be_visible()
+    # Other tests' agents may fill the list, and with unpriced calls the page opens on tokens.
+    await page.goto(f"{shared.url}/usage?agent={agent}")
     await page.get_by_role("link", name="Cost", exact=True).click()
     await expect(page.locator("#budgets li", has_text=agent)).to_contain_text("$7.00")
 
@@ -130,8 +132,9 @@ async def test_a_budget_is_raised_and_a_call_denied_in_place(shared, client, age
     page = await browser.signed_in(shared, f"/work/{await watch.open_item(client, agent, 'Push')}")
     await page.get_by_label("Amount").fill("1M")
     await page.keyboard.press("Enter")
-    await page.get_by_label("Reason").fill("Not on a Friday")
-    await page.get_by_role("button", name="Deny").click()
+    approval = page.locator(".ask", has_text="git push")
+    await approval.get_by_label("Reason").fill("Not on a Friday")
+    await approval.get_by_role("button", name="Deny").click()
     await expect(page.locator("#report")).to_contain_text("Not pushed.")
     await expect(page.locator("#timeline")).to_contain_text("Denied by operator: git push")
 

@@ -12,7 +12,7 @@ from support.scripted_model import call, say
 from support.waiting import eventually
 
 TAGS = """"'></textarea></pre></title><img src=x onerror=alert(1) class=planted><script>alert(2)"""
-LINKS = "[a](javascript:alert(3)) ![b](http://images.example/b.png) [c](/api/handshake) {{7*191}}"
+LINKS = "[a](javascript:alert(3)) ![b](http://images.example/b.png) [c](/api/handshake) {{7**19}}"
 BAD = f"{TAGS} <div id=app class=planted> {LINKS}"
 SVG = '<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9"><script>alert(4)</script></svg>'
 POLICY = '[[rules]]\ntool = "ExecCommand"\nmatch = "git push*"\naction = "ask"'
@@ -69,7 +69,7 @@ async def test_no_field_becomes_markup(shared, client, agent, browser, http, tmp
         for path in paths:
             reply = await http.get(path)
             assert reply.status_code == 200 and "&lt;" in reply.text, path
-            assert Survey(reply.text).found == [] and "1337<" not in reply.text, path
+            assert Survey(reply.text).found == [] and str(7**19) not in reply.text, path
 
     talk, files = f"/agents/{agent}", f"/files?agent={agent}&root={tmp_path}"
     await inert("/", "/work", "/work?state=waiting", f"/work/{item}", talk, "/events/timers")
@@ -78,7 +78,8 @@ async def test_no_field_becomes_markup(shared, client, agent, browser, http, tmp
         await watch.item_in(client, one, "needs_you")
     (task,) = await eventually(lambda: client.tasks.list(agent, foreground=True))
     await inert("/inbox", "/events", f"/events/{event.seq}", "/tasks?all=1", f"/tasks/{task.id}")
-    await inert(f"/work/{item}/changes", f"/search?agent={agent}&q=onerror<b>", "/usage", files)
+    await inert(f"/work/{item}/changes", f"/search?agent={agent}&q=onerror<b>", files)
+    await inert(f"/usage?agent={agent}")
 
     page = await browser.signed_in(shared, f"{talk}?trace=1")
     await expect(page.locator(".ask.approval pre")).to_contain_text("⟨U+202E⟩")

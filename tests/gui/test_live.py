@@ -25,6 +25,7 @@ async def test_a_reply_streams_and_eats_no_draft_selection_or_place(shared, clie
 
     shared.model.script = script
     await client.agents.prompt(agent, "Count")
+    await watch.brief(client, agent, "Line 39.")
     page = await browser.signed_in(shared, f"/agents/{agent}")
     message, line = page.get_by_label("Message"), page.get_by_text("Line 3.", exact=True)
     await expect(page.get_by_text("Line 39.")).to_be_in_viewport()
@@ -32,6 +33,7 @@ async def test_a_reply_streams_and_eats_no_draft_selection_or_place(shared, clie
     await page.get_by_label("Attach files").set_input_files(note)
     await message.fill("Explain")
     await message.press("Enter")
+    await expect(message).to_be_empty()
     await expect(page.locator("#draft strong")).to_have_text("the start")
     await expect(page.locator("#draft")).to_be_in_viewport()
 
@@ -53,7 +55,8 @@ async def test_a_reply_streams_and_eats_no_draft_selection_or_place(shared, clie
 
 async def test_a_turn_is_interjected_and_aborted(shared, client, agent, browser):
     def script(request):
-        yield say(f"Thinking about request {len(shared.model.requests)}, at some length. ")
+        number = 1 + ("the other way" in request.text)
+        yield say(f"Thinking about request {number}, at some length. ")
         request.wait_for_hangup()
 
     shared.model.script = script

@@ -1,5 +1,7 @@
 """What is approved or sent is what the operator saw."""
 
+import asyncio
+
 from playwright.async_api import expect
 
 from holon.text import clip, headline
@@ -55,6 +57,37 @@ async def test_a_draft_does_not_answer_a_question_that_came_meanwhile(
     await page.get_by_role("button", name="Send", exact=True).click()
     await watch.brief(client, agent, "Noted.")
     assert len(await client.asks.list(agent)) == 1
+
+
+async def test_a_redraw_waits_for_the_click_that_has_begun(shared, client, agent, browser):
+    await client.agents.control(agent, "stop")
+    item = await watch.open_item(client, agent, "Pressed")
+    page = await browser.signed_in(shared, f"/work?agent={agent}")
+    await page.get_by_role("link", name="Pressed").hover()
+    await page.mouse.down()
+    await client.work.close(item, "cancelled")  # So its card leaves its column.
+    await watch.item_in(client, item, "done")
+    async with page.expect_event("requestfinished", lambda one: one.url.endswith("again")):
+        await page.evaluate(
+            "import('/static/page.js').then(m => void m.update(location + '&again'))"
+        )
+    await page.evaluate("new Promise(wake => setTimeout(wake, 100))")  # Time to draw it, wrongly.
+    await page.mouse.up()
+    await expect(page.locator("#heading")).to_contain_text("Cancelled")
+
+
+async def test_a_filter_that_is_due_does_not_undo_a_click(shared, browser):
+    page = await browser.signed_in(shared, "/work")
+    held = asyncio.get_running_loop().create_future()
+    await page.route("**/inbox", lambda route: held.set_result(route), times=1)
+    await page.get_by_label("Filter").evaluate("""async field => {
+        field.value = "a";
+        field.dispatchEvent(new Event("input", { bubbles: true }));
+        document.querySelector("#nav [href='/inbox']").click();
+        await new Promise(wake => setTimeout(wake, 301));
+    }""")
+    await (await held).continue_()
+    await expect(page.locator("#inbox")).to_be_visible()
 
 
 def test_an_endless_colour_code_is_dropped():

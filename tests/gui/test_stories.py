@@ -1,19 +1,20 @@
 """The first run and both stories, with an operator who uses nothing but the browser."""
 
 import asyncio
+import contextlib
 import re
-import socket
 import sys
 
-from playwright.async_api import expect
+from playwright.async_api import Error, expect
 
 from holon_bus.config_files import load_profiles, set_setting, unset_setting
-from support.browser import CUT_OFF, fill_in
+from support.browser import CUT_OFF, announced, fill_in
 from support.github import GitHub
 from support.github_story import QUESTION, reviewer
 from support.scripted_model import call, http_error, say
 from support.waiting import eventually
 
+PREVIEW = "http://127.0.0.1:8000"
 KEY = "key-0123456789abcdef"
 CHECK = r"until test -e ../go; do sleep 0.05; done; printf '\033[32mCHECK-%s\033[0m\n' PASSED"
 
@@ -21,7 +22,7 @@ CHECK = r"until test -e ../go; do sleep 0.05; done; printf '\033[32mCHECK-%s\033
 def notes_site(request):
     if request.headers["Authorization"] != f"Bearer {KEY}":
         return http_error(401, "Incorrect API key")
-    if not (asked := re.search(r"website in (\S+) on port (\d+)", request.text)):
+    if not (asked := re.search(r"website in (\S+)", request.text)):
         return say("OK")
     site, made = asked[1], [name for name, _, _ in request.calls]
     todos = [{"text": "homepage"}, {"text": "check"}]
@@ -44,17 +45,23 @@ def notes_site(request):
         return call("WaitFor", wake="task_result", resource=task, reason="the heading check")
     assert "Do not publish it" in request.text
     if "http.server" not in str(request.calls):
-        serve = f"{sys.executable} -m http.server {asked[2]} --bind 127.0.0.1"
+        serve = f"{sys.executable} -m http.server 0 --bind 127.0.0.1"
         return call("ExecCommand", cmd=serve, yield_time_ms=100)
     done = [todo | {"state": "completed"} for todo in todos]
-    report = f"The check passed. Preview: http://127.0.0.1:{asked[2]}"
+    report = f"The check passed. Preview: {PREVIEW}"
     return [call("UpdateWorkItem", todo_list=done), call("CompleteWorkItem", report=report)]
+
+
+async def answers(page, url):
+    with contextlib.suppress(Error):
+        return (await page.request.get(f"{url}/healthz")).ok
 
 
 async def across_a_restart(holon, browser, page):
     assert browser.complaints == []
     holon.kill("gateway")
-    await expect(page.locator("#connection")).to_contain_text("Connection lost")
+    await announced(page, "Connection lost")
+    await eventually(lambda: answers(page, holon.url))
     await expect(page.locator("#connection")).to_be_empty()
     browser.forgive(CUT_OFF)
 
@@ -68,8 +75,6 @@ async def test_the_first_run_and_the_new_project_story(unstarted, browser):
     unset_setting(holon.home, "model.default")
     unset_setting(holon.home, "providers.scripted")
     holon.model.script = notes_site
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     page = await browser.tab(holon.start().json("open")["url"])
 
     await page.get_by_role("link", name="Another endpoint").click()
@@ -81,7 +86,7 @@ async def test_the_first_run_and_the_new_project_story(unstarted, browser):
     await expect(page.get_by_label("Address")).to_have_value(holon.model.url)
     await page.get_by_label("API key").fill(f" {KEY}\u200b")
     await page.get_by_role("button", name="Test and use").click()
-    await page.get_by_label("first job").fill(f"Make a notes website in {site} on port {port}")
+    await page.get_by_label("first job").fill(f"Make a notes website in {site}")
     assert load_profiles(holon.home)["local"].material == KEY
     await page.get_by_role("button", name="Start").click()
 
@@ -108,7 +113,7 @@ async def test_the_first_run_and_the_new_project_story(unstarted, browser):
     await page.go_back()
 
     report = page.locator("#report")
-    await expect(report.get_by_role("link", name=f"http://127.0.0.1:{port}")).to_be_visible()
+    await expect(report.get_by_role("link", name=PREVIEW)).to_be_visible()
     await expect(page.locator("#checklist")).to_contain_text("2 of 2")
     await report.get_by_role("link", name="index.html").click()
     await expect(page.locator(".source")).to_have_text("<h1>Field Notes</h1>")
@@ -134,7 +139,7 @@ async def test_the_review_story(holon, browser, tmp_path):
         page = await browser.signed_in(holon, "/settings/general")
         await page.get_by_label("github.api_url").fill(f"{github.url}/api/v3")
         await page.get_by_role("button", name="Save").click()
-        await expect(page.locator(".toast")).to_contain_text("Saved")
+        await announced(page, "Saved")
         await page.get_by_role("link", name="Providers").click()
         await fill_in(page, "Add a key", {"Name": "github", "Key": github.token}, "Store")
         await expect(page.locator("#profile-github")).to_be_visible()

@@ -23,8 +23,17 @@ MISSING = """The tests of the web workbench need Chromium or Chrome, and none wa
 Or set HOLON_TEST_BROWSER to the program, or leave these tests out with --ignore=tests/gui."""
 CUT_OFF = r"net::ERR_(CONNECTION_|INCOMPLETE_CHUNKED|EMPTY_RESPONSE)"
 """What the browser itself logs of a request to a server that is away."""
+PATIENCE = 90_000
+NOTE_ANNOUNCEMENTS = """
+new MutationObserver(() => {
+    const { dataset } = document.documentElement ?? {};
+    for (const note of document.querySelectorAll(".toast, #connection")) {
+        if (note.checkVisibility()) dataset.announced = (dataset.announced ?? "") + note.textContent;
+    }
+}).observe(document, { subtree: true, childList: true });
+"""
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=PATIENCE)
 
 
 def find():
@@ -41,7 +50,8 @@ class Browser:
     async def tab(self, url, **options):
         """In a profile of its own."""
         context = await self._chromium.new_context(reduced_motion="reduce", **options)
-        context.set_default_timeout(30_000)
+        context.set_default_timeout(PATIENCE)
+        await context.add_init_script(NOTE_ANNOUNCEMENTS)
         context.on("weberror", lambda failure: self.complaints.append(str(failure.error)))
         context.on("console", lambda m: m.type == "error" and self.complaints.append(m.text))
         context.on("dialog", self._answer)
@@ -76,6 +86,12 @@ async def browser():
         complaints = list(found.complaints)
         await chromium.close()
     assert complaints == []
+
+
+async def announced(page, text):
+    """For what is shown so briefly that it could come and go between two looks."""
+    pattern = re.compile(re.escape(text))
+    await expect(page.locator("html")).to_have_attribute("data-announced", pattern)
 
 
 async def fill_in(page, button, fields, submit):

@@ -50,12 +50,15 @@ on("click", "[data-opens]", (button) => {
 const forgetReply = ({ target }) => target.querySelectorAll(".replied").forEach(reset);
 document.addEventListener("close", forgetReply, true);
 
+let typing; // The timer that submits a filter.
+
 on("click", "a[href]", (link, event) => {
   const isPage = link.origin === location.origin && !/^\/(api|static|live)\b/.test(link.pathname);
   if (!isPage) return void (link.target = "_blank");
   if (event.button || event.metaKey || event.ctrlKey || event.shiftKey || event.altKey) return;
   if (link.getAttribute("href").startsWith("#")) return;
   event.preventDefault();
+  clearTimeout(typing);
   document.body.classList.remove("menu", "details");
   if ("inPlace" in link.dataset) update(link.href).catch(() => go(link.href));
   else go(link.href);
@@ -76,7 +79,6 @@ on("submit", "form", async (form, event) => {
   else refresh();
 });
 
-let typing;
 on("input", "form[action] :is(select, input):not([data-on-enter])", (field) => {
   clearTimeout(typing);
   const pause = field.matches("select, [type=radio], [type=checkbox]") ? 0 : 300;
@@ -127,7 +129,7 @@ for (const type of ["paste", "drop"]) {
 
 on("mouseover", "time", (time) => (time.title = new Date(time.dateTime).toLocaleString()));
 
-let leader = -Infinity;
+let afterG = false;
 document.addEventListener("keydown", (event) => {
   const { key, target } = event;
   const commanding = event.metaKey || event.ctrlKey;
@@ -144,8 +146,8 @@ document.addEventListener("keydown", (event) => {
   }
   const editing = target.closest("textarea, input, select, dialog");
   const chord = commanding ? key === "k" && "/" : !editing && !event.altKey && key;
-  const pressed = event.timeStamp - leader < 1500 ? `g ${chord}` : chord;
-  leader = chord === "g" ? event.timeStamp : -Infinity;
+  const pressed = afterG ? `g ${chord}` : chord;
+  afterG = chord === "g";
   const bound = [...document.querySelectorAll("[data-key]")].find((e) => e.dataset.key === pressed);
   if (!bound) return;
   event.preventDefault();

@@ -69,6 +69,17 @@ function settle() {
   document.dispatchEvent(new Event("shown"));
 }
 
+// Nothing is redrawn between a press and its click, which would then be lost or hit something else.
+let released = Promise.resolve();
+let release = () => {};
+
+function press({ button, target }) {
+  release();
+  // The list that a select opens keeps the release to itself.
+  if (button || target.closest("select")) return;
+  released = new Promise((wake) => (release = wake)).then(() => sleep(50)); // A tap's click lags.
+}
+
 let refreshing = false;
 let stale = false;
 
@@ -92,6 +103,7 @@ export async function update(url) {
   const framed = !url && still !== undefined;
   const frame = `/frame?of=${encodeURIComponent(location.pathname)}`;
   const fresh = await load(url ?? (framed ? frame : (pinned ?? at)));
+  await released;
   if (at !== shownAt || !main.isConnected) return;
   if (!url && pinned !== main.dataset.pinned) return void (stale = true);
   // A passing fault must not replace a good page.
@@ -121,7 +133,7 @@ async function listen() {
         if (event === "changed") refresh();
         if (event === "away") connection("away");
         // An ended draft stays until the refresh that brings what it became.
-        if (event === "draft" && (draft = data)) keepingPlace(settle);
+        if (event === "draft" && (draft = data)) released.then(() => keepingPlace(settle));
       }
     } catch {
       // Whatever ended the stream, the answer is to open it again.
@@ -149,6 +161,10 @@ async function* events(url, signal) {
 }
 
 export function stayCurrent() {
+  addEventListener("pointerdown", press);
+  for (const type of ["pointerup", "pointercancel", "pointermove", "contextmenu", "blur"]) {
+    addEventListener(type, (event) => (type === "pointermove" && event.buttons) || release());
+  }
   document.addEventListener("visibilitychange", () => $("main") && listen());
   setInterval(() => $("main") && refresh(), 15_000); // For hidden tabs, and for "5m ago".
 }
