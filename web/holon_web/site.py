@@ -6,6 +6,7 @@ empty shell, whose script fetches the page with the browser's key. Forms call th
 
 import asyncio
 import contextlib
+import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,22 +24,10 @@ from holon_bus.client import Client
 from holon_bus.client.stretches import Stretches
 from holon_bus.home import Home
 from holon_web.live import Pulse
-from holon_web.pages import (
-    agents,
-    events,
-    files,
-    home,
-    library,
-    search,
-    settings,
-    tasks,
-    usage,
-    work,
-)
+from holon_web.pages import PAGES
 from holon_web.rendering import TEMPLATES
 from holon_web.visit import Shared, Visit, Visitor
 
-PAGES = (home, agents, work, tasks, files, events, search, usage, library, settings)
 HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
@@ -61,8 +50,10 @@ class Site:
         provider_rows: Callable[[Home], list[dict[str, Any]]],
         suggested: Mapping[str, str],
     ) -> None:
+        pages = [importlib.import_module(f"holon_web.pages.{name}") for name in PAGES]
+        menu = [page.MENU for page in pages if hasattr(page, "MENU")]
         self._shared = Shared(
-            Client(bus), home, provider_rows, suggested, Pulse(bus, stop), Stretches(bus)
+            Client(bus), home, provider_rows, suggested, Pulse(bus, stop), Stretches(bus), menu
         )
         caught = (HolonError, HTTPException, RequestValidationError, Exception)
         self._app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(caught, _trouble))
@@ -70,7 +61,7 @@ class Site:
         self._app.mount("/static", StaticFiles(packages=[("holon_web", "static")]))
         self._app.add_api_route("/live", _live)
         self._app.add_api_route("/frame", _frame)
-        for page in PAGES:
+        for page in pages:
             self._app.include_router(page.router)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

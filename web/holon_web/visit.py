@@ -22,6 +22,16 @@ PageNumber = Annotated[int, Query(ge=1, le=1_000_000)]
 
 
 @dataclass(frozen=True)
+class MenuEntry:
+    text: str
+    path: str
+    icon: str
+    keys: str
+    """Those that lead there, one after the other."""
+    for_operators: bool = False
+
+
+@dataclass(frozen=True)
 class Shared:
     """What lasts from one request to the next."""
 
@@ -32,6 +42,7 @@ class Shared:
     """A model to start with, by provider."""
     pulse: Pulse
     stretches: Stretches
+    menu: list[MenuEntry]
 
 
 class Visit:

@@ -1,1 +1,17 @@
-"""One module for each entry of the menu. Each has a `router`, which `site.PAGES` lists."""
+"""A page is a module here with a `router`, and with a `MENU` if the menu is to lead to it."""
+
+PAGES = (
+    "home",
+    "inbox",
+    "work",
+    "tasks",
+    "files",
+    "events",
+    "search",
+    "usage",
+    "library",
+    "settings",
+    "agents",
+    "welcome",
+)
+"""In the order of the menu."""

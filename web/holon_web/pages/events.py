@@ -6,9 +6,10 @@ from fastapi import APIRouter, Query, Response
 
 from holon.sources import Kind
 from holon_bus.client.events import EventView
-from holon_web.visit import Visit, Visitor
+from holon_web.visit import MenuEntry, Visit, Visitor
 
 router = APIRouter()
+MENU = MenuEntry("Events", "/events", "event", "g e")
 SHOWN = 30
 
 

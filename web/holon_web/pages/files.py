@@ -8,9 +8,10 @@ from pathlib import PurePosixPath
 from fastapi import APIRouter, Response
 
 from holon.browsing import Opened
-from holon_web.visit import Visitor
+from holon_web.visit import MenuEntry, Visitor
 
 router = APIRouter()
+MENU = MenuEntry("Files", "/files", "folder", "g f", for_operators=True)
 SHOWN_CHARS = 300_000
 # In an <img>, and from a data URL, an SVG runs no script, loads nothing and has no origin.
 IMAGES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}

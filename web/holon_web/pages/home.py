@@ -1,14 +1,13 @@
-"""Home, the inbox, and the first run."""
-
-import asyncio
+"""Home: what needs the operator, the agents, and their latest work."""
 
 from fastapi import APIRouter, Response
 
-from holon_bus import model_catalog, providers
-from holon_web.visit import Visitor
+from holon_web.pages.welcome import welcome
+from holon_web.visit import MenuEntry, Visitor
 
 router = APIRouter()
-SHOWN_AGENTS, SHOWN_ASKS, MOST_ASKS = 12, 8, 200
+MENU = MenuEntry("Home", "/", "home", "g h")
+SHOWN_AGENTS, SHOWN_ASKS = 12, 8
 
 
 @router.get("/")
@@ -30,28 +29,4 @@ async def home(visit: Visitor) -> Response:
         today=await holon.usage.today(),
         items=await holon.overview.items(named),
         reports=await holon.overview.reports(5),
-    )
-
-
-@router.get("/inbox")
-async def inbox(visit: Visitor) -> Response:
-    asks = await visit.holon.overview.asks(MOST_ASKS)
-    items = await visit.holon.overview.items((a.agent_id, a.work_item_id) for a in asks.rows)
-    return await visit.show("inbox", asks=asks, items=items)
-
-
-@router.get("/welcome")
-async def welcome(visit: Visitor, provider: str = "") -> Response:
-    visit.for_operators("Models and keys")
-    rows = await asyncio.to_thread(visit.shared.provider_rows, visit.shared.home)
-    built_in = providers.built_in(provider)
-    # What Ollama has depends on the machine, not on a table.
-    listed = built_in if built_in is not providers.OLLAMA else None
-    known = await asyncio.to_thread(model_catalog.known_models, listed) if listed else []
-    return await visit.show(
-        "welcome",
-        providers=rows,
-        provider=provider,
-        chosen=next((row for row in rows if row["id"] == provider), None),
-        models=[model.partition("/")[2] for model in known],
     )

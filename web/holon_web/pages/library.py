@@ -2,9 +2,10 @@
 
 from fastapi import APIRouter, Response
 
-from holon_web.visit import Visitor
+from holon_web.visit import MenuEntry, Visitor
 
 router = APIRouter()
+MENU = MenuEntry("Library", "/library", "library", "g l")
 
 
 @router.get("/library")

@@ -4,9 +4,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from holon_web.visit import Visitor
+from holon_web.visit import MenuEntry, Visitor
 
 router = APIRouter()
+MENU = MenuEntry("Search", "/search", "search", "/")
 
 
 @router.get("/search")

@@ -14,9 +14,10 @@ from holon.settings import Transport
 from holon_bus import config_files, model_catalog, providers
 from holon_bus.server.embedded import is_embedded
 from holon_web.rendering import PAGE_ROWS
-from holon_web.visit import PageNumber, Visit, Visitor
+from holon_web.visit import MenuEntry, PageNumber, Visit, Visitor
 
 router = APIRouter()
+MENU = MenuEntry("Settings", "/settings", "settings", "g s")
 _OF_MODELS = ("model", "models", "vision", "image_generation")
 
 

@@ -6,9 +6,10 @@ from fastapi import APIRouter, Query, Response
 
 from holon.records import HolonError
 from holon_web.rendering import PAGE_ROWS
-from holon_web.visit import PageNumber, Visitor
+from holon_web.visit import MenuEntry, PageNumber, Visitor
 
 router = APIRouter()
+MENU = MenuEntry("Tasks", "/tasks", "terminal", "g t")
 
 
 @router.get("/tasks")

@@ -14,9 +14,10 @@ from holon.exchange import Usage
 from holon.views import AgentView
 from holon_bus.client.usage import By
 from holon_web import words
-from holon_web.visit import Visit, Visitor
+from holon_web.visit import MenuEntry, Visit, Visitor
 
 router = APIRouter()
+MENU = MenuEntry("Usage", "/usage", "usage", "g u")
 SERIES = 6
 OTHERS = "All others"
 Unit = Literal["usd", "tokens"]

@@ -11,9 +11,10 @@ from holon.worktrees import Managed
 from holon_web import conversation, patches
 from holon_web.conversation import Window
 from holon_web.rendering import PAGE_ROWS
-from holon_web.visit import PageNumber, Visit, Visitor
+from holon_web.visit import MenuEntry, PageNumber, Visit, Visitor
 
 router = APIRouter()
+MENU = MenuEntry("Work", "/work", "work", "g w")
 CARDS = 15
 
 

@@ -1,0 +1,16 @@
+"""The inbox: all that needs the operator."""
+
+from fastapi import APIRouter, Response
+
+from holon_web.visit import MenuEntry, Visitor
+
+router = APIRouter()
+MENU = MenuEntry("Inbox", "/inbox", "inbox", "g i")
+MOST_ASKS = 200
+
+
+@router.get("/inbox")
+async def inbox(visit: Visitor) -> Response:
+    asks = await visit.holon.overview.asks(MOST_ASKS)
+    items = await visit.holon.overview.items((a.agent_id, a.work_item_id) for a in asks.rows)
+    return await visit.show("inbox", asks=asks, items=items)
