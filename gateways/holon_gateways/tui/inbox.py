@@ -56,7 +56,7 @@ def _row(app: "Workbench", ask: Ask) -> Row:
     if ask.approval or ask.over:
         yes = "approve" if ask.approval else "double it"
         actions["y"] = decide(yes, requests.approve(ask.id, False), "Approved")
-        actions["A"] = decide("always", requests.approve(ask.id, True), "Approved for good")
+        actions["A"] = decide("always", requests.approve(ask.id, True), "Always approved")
         actions["n"] = decide("deny", requests.deny(ask.id, ""), "Denied")
     if ask.approval:
         actions["r"] = Action("deny, say why", deny_with_reason, closes=False)

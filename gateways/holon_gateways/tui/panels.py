@@ -35,7 +35,7 @@ MARKS = {
 }
 _TODOS = {
     "pending": ("[ ] ", ""),
-    "in_progress": ("[>] ", "bold"),
+    "in_progress": ("[~] ", "bold"),
     "completed": ("[x] ", "dim"),
 }
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"

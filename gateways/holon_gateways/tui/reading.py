@@ -32,14 +32,14 @@ async def state(app: "Workbench", _: str = "") -> None:
     used = now.token_usage
     about = {
         "Status": now.status.replace("_", " "),
-        "Waits for": now.waiting_reason,
-        "To read": now.pending or None,
+        "Waiting for": now.waiting_reason,
+        "Unread messages": now.pending or None,
         "Model": " ".join(filter(None, (now.model, now.effort))),
         "Workspace": now.active_workspace or "its AgentHome",
         "Host": now.identity.host,
         "Template": now.identity.template,
         "Made by": ", ".join(now.identity.makers),
-        "Used": f"{count(used.input_tokens)} tokens in, {count(used.output_tokens)} out, "
+        "Usage": f"{count(used.input_tokens)} tokens in, {count(used.output_tokens)} out, "
         + panels.cost(used),
         "Work": "\n".join(f"{i.objective[:100]} ({i.activity})" for i in now.work_items),
         "Tasks": "\n".join(task.summary for task in now.tasks),

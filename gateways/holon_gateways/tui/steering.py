@@ -195,7 +195,7 @@ async def work(app: "Workbench", start_at: str = "") -> None:
                 requests.close_item(item, "cancel" if cancel else "complete")
             )
 
-        title = "Cancel this item and stop its tasks?" if cancel else "Mark this item done?"
+        title = "Cancel this item and stop its tasks?" if cancel else "Mark this item as completed?"
         app.push_screen(Question(title, "", confirmed, line(item.objective)))
 
     def row(item: WorkView) -> Row:
@@ -203,7 +203,7 @@ async def work(app: "Workbench", start_at: str = "") -> None:
         right = line((f"{panels.progress(item)} ", "dim"), words(status))
         actions = {
             "enter": Action("write to it", partial(app.aim_at, Target(item.agent_id, item.id))),
-            "d": Action("done", partial(close, item, False), closes=False),
+            "d": Action("complete", partial(close, item, False), closes=False),
             "x": Action("cancel", partial(close, item, True), closes=False),
         }
         label = Sides(line(mark(status), item.objective), right)
@@ -227,9 +227,9 @@ def _item(item: WorkView) -> Iterator[RenderableType]:
         "Now": panels.standing(item),
         "Since": item.wait and relative(item.wait.since.isoformat()),
         "Follows": ", ".join(item.follows),
-        "Folder": item.workspace,
+        "Workspace": item.workspace,
         "Cost": panels.cost(item.usage) if item.usage.cost_usd else None,
-        "Changed": "\n".join(item.report.changed_files) if item.report else None,
+        "Changed files": "\n".join(item.report.changed_files) if item.report else None,
     }
     yield from (fields(about), *[""] * bool(item.todo_list), *panels.checklist(item.todo_list))
     for heading, text in (("Report", item.result_summary), ("Plan", item.plan)):

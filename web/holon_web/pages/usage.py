@@ -1,7 +1,7 @@
 """Usage by day, agent and model, against budgets."""
 
+import heapq
 import math
-import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import date, timedelta
@@ -12,13 +12,13 @@ from fastapi import APIRouter, Query, Response
 from holon.budgets import Over
 from holon.exchange import Usage
 from holon.views import AgentView
-from holon_bus.client.usage import By
+from holon_bus.client.usage import By, Spending
 from holon_web import words
 from holon_web.visit import MenuEntry, Visit, Visitor
 
 router = APIRouter()
 MENU = MenuEntry("Usage", "/usage", "usage", "g u")
-SERIES = 6
+SERIES, BUDGETS = 6, 30
 OTHERS = "All others"
 Unit = Literal["usd", "tokens"]
 _BY: tuple[By, ...] = ("agent", "model", "item", "day")
@@ -57,7 +57,8 @@ async def usage(
         name = one.agent_id if by == "agent" else one.model
         if (bar := bars.get(date.fromisoformat(one.date))) is not None:
             bar[name if name in series else OTHERS] += _amount(one.usage, unit)
-    allowances = [a for a in await _allowances(visit, unit) if agent in ("", a.agent_id)]
+    holders = [agent.lower()] if agent else await _budget_holders(visit, spendings, unit)
+    allowances = await _allowances(visit, holders, unit)
     line = allowances[0].limit if agent and allowances else None
     tallest = max(line or 0, *(sum(bar.values()) for bar in bars.values()))
     return await visit.show(
@@ -87,14 +88,26 @@ def _ceiling(tallest: float) -> float:
     return 4 * power * next(step for step in (1, 2, 3, 5, 10) if step * power >= quarter)
 
 
-async def _allowances(visit: Visit, unit: Unit) -> list[Allowance]:
-    """Today's, of the agents that have used most."""
-    everyone = (await visit.holon.overview.roster(sys.maxsize)).rows
-    owners = [agent for agent in everyone if not agent.identity.makers]
-    used = {id: _amount(usage, unit) for id, usage in (await visit.spent_today(owners)).items()}
-    owners.sort(key=lambda agent: -used[agent.identity.agent_id])
-    limits = {a.identity.agent_id: await _limit(visit, a, unit) for a in owners[:30]}
-    return [Allowance(id, used[id], limit) for id, limit in limits.items()]
+async def _budget_holders(visit: Visit, spendings: list[Spending], unit: Unit) -> list[str]:
+    """Those whose budgets were used most today, and then the top of the roster."""
+    agents, used = await visit.holon.bus.agents.all(), defaultdict[str, float](float)
+    for one in spendings:
+        if one.date == visit.today.isoformat() and (agent := agents.get(one.agent_id)):
+            used[(*agent.identity.makers, one.agent_id)[0]] += _amount(one.usage, unit)
+    most = heapq.nlargest(BUDGETS, used, key=used.__getitem__)
+    roster = await visit.holon.overview.roster(BUDGETS)
+    return list(dict.fromkeys([*most, *(agent.identity.agent_id for agent in roster.rows)]))
+
+
+async def _allowances(visit: Visit, agent_ids: list[str], unit: Unit) -> list[Allowance]:
+    """Today's. An agent that another made has none of its own."""
+    found = filter(None, map((await visit.holon.bus.agents.all()).get, agent_ids))
+    owners = [a for a in found if a.status != "deleted" and not a.identity.makers][:BUDGETS]
+    spent = await visit.spent_today(owners)
+    return [
+        Allowance(id, _amount(usage, unit), await _limit(visit, owner, unit))
+        for owner, (id, usage) in zip(owners, spent.items(), strict=True)
+    ]
 
 
 async def _limit(visit: Visit, view: AgentView, unit: Unit) -> float:
