@@ -17,7 +17,7 @@ from support.waiting import eventually
 def scraped(url, token):
     headers = {"Authorization": f"Bearer {token}"}
     try:
-        reply = httpx.get(f"{url}/metrics", headers=headers, timeout=60)
+        reply = httpx.get(f"{url}/metrics", headers=headers, timeout=60, trust_env=False)
     except httpx.TransportError:
         return {}
     found = samples(reply.text) if reply.is_success else {}
@@ -25,7 +25,7 @@ def scraped(url, token):
 
 
 async def test_a_viewer_scrapes_what_a_prompt_did(shared, client, agent):
-    assert httpx.get(f"{shared.url}/metrics").status_code == 401
+    assert httpx.get(f"{shared.url}/metrics", timeout=60, trust_env=False).status_code == 401
     token = (await client.tokens.create(agent, "viewer")).token
     before = await eventually(lambda: scraped(shared.url, token))
     shared.cli("run", "Hello", "--agent", agent)

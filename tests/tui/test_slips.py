@@ -4,7 +4,6 @@ import json
 from unittest.mock import Mock
 
 import pytest
-from textual.events import Key
 
 from holon.exchange import Call
 from holon.records import HolonError
@@ -12,6 +11,7 @@ from holon.work import Approval, Ask
 from holon_bus.bus import now
 from holon_gateways.tui import dialogs, inbox
 from holon_gateways.tui.app import Workbench
+from holon_gateways.tui.composer import Offer
 from holon_gateways.tui.sheet import Block
 from holon_gateways.tui.story import Story
 from support.waiting import eventually
@@ -58,7 +58,7 @@ def app(tmp_path, monkeypatch):
 
     async def take(request, key=None):
         app.paths.append(request.path)
-        if request.method == "GET":
+        if request.path.endswith("/search"):
             return Mock(hits=[], behind=[], skipped=[])
         if request.path.endswith("/approve"):
             return None
@@ -69,26 +69,20 @@ def app(tmp_path, monkeypatch):
     return app
 
 
-async def press(pilot, *keys):
-    for key in keys:
-        pilot.app.post_message(Key(key, key if len(key) == 1 else None))
-        await pilot.pause(0.01)
-
-
-async def test_keys_in_the_inbox_act_only_on_what_was_seen(app, monkeypatch):
+async def test_keys_in_the_inbox_act_only_on_what_was_seen(app, seated, monkeypatch):
     clock = Mock(monotonic=Mock(return_value=0.0))
     monkeypatch.setattr(dialogs, "time", clock)
     monkeypatch.setattr("holon_gateways.tui.app.time", clock)
-    async with app.run_test() as pilot:
-        await press(pilot, "ctrl+o")
+    async with seated(app) as user:
+        await user.presses("ctrl+o")
         await eventually(lambda: getattr(app.screen, "_detailed", None) == ())
         app.session.asks["a"] = ask("a", "ExecCommand", cmd="rm x")
         app.screen.redraw()
         for clock.monotonic.return_value in (0.0, 0.4, 0.8):
-            await press(pilot, "y")
+            await user.presses("y")
         assert app.paths == []
         clock.monotonic.return_value = 2.0
-        await press(pilot, "y")
+        await user.presses("y")
         await eventually(lambda: app.paths == ["/api/inbox/a/approve"])
 
         app.session.asks.clear()
@@ -103,27 +97,35 @@ async def test_keys_in_the_inbox_act_only_on_what_was_seen(app, monkeypatch):
             assert attempt.called
 
 
-async def test_a_draft_does_not_answer_the_next_question_unnoticed(app):
-    async with app.run_test() as pilot:
+async def test_a_draft_does_not_answer_the_next_question_unnoticed(app, seated):
+    async with seated(app) as user:
         await eventually(lambda: app.session.story)
         app.session.asks = {"a": ask("a")}
-        await press(pilot, "y", "e")
+        await user.presses("y", "e")
         app.session.asks = {"b": ask("b")}
-        await press(pilot, "s", "enter")
+        await user.presses("s", "enter")
         await eventually(app.notices)
         assert (app.paths, app.composer.text) == ([], "yes")
-        await press(pilot, "enter")
+        await user.presses("enter")
         await eventually(lambda: app.paths == ["/api/inbox/b/answer"])
 
 
-async def test_a_search_from_the_palette_keeps_the_draft(app):
-    async with app.run_test() as pilot:
-        await press(pilot, "h", "i")
+async def test_a_search_from_the_palette_keeps_the_draft(app, seated):
+    async with seated(app) as user:
+        await user.presses("h", "i")
         app.action_command("search")
         await eventually(lambda: isinstance(app.focused, dialogs.Field))
-        await press(pilot, "x", "enter")
+        await user.presses("x", "enter")
         await eventually(lambda: isinstance(app.screen, dialogs.Picker))
         assert (len(app.screen_stack), app.composer.text) == (2, "hi")
+
+
+async def test_enter_sends_a_folder_that_was_typed_in_full(app, seated):
+    async with seated(app) as user:
+        await user.pastes("/workspace /srv/app")
+        app.composer.offer([Offer("/srv/app/", goes_on=True), Offer("/srv/apple/", goes_on=True)])
+        await user.presses("enter")
+        await eventually(lambda: "/api/control/agents/main/workspace/attach" in app.paths)
 
 
 async def test_a_frame_that_falls_due_while_it_closes_is_no_fault(workbench, agent, monkeypatch):

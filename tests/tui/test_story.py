@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import re
-from urllib.parse import urlsplit
 
 import pytest
 
@@ -62,13 +61,12 @@ async def test_the_new_project_story(holon, workbench):
             await user.sees("My plan is one static page.", "answer to: Shall I go", "[ ] homepage")
             await user.pastes("Yes, title it Field Notes.")
 
-        port = urlsplit(holon.url).port
         await asyncio.to_thread(holon.stop)
         for user in users.values():
             await user.sees("reconnecting")
             await user.presses("enter")
             await user.sees("Not sent", "Yes, title it Field Notes.")
-        await asyncio.to_thread(holon.cli, "daemon", "start", "--port", port)
+        await asyncio.to_thread(holon.start)
 
         for way, user in users.items():
             await user.sees(f"● {way}", "answer to: Shall I go ahead?")

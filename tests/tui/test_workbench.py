@@ -37,7 +37,7 @@ async def test_text_streams_as_text_and_escape_aborts(shared, workbench, agent, 
 
 
 async def test_it_remembers_and_shows_what_happened_since(shared, workbench, client, agent):
-    # Unread briefs are counted for the top of the list, and earlier tests have left many agents.
+    # Earlier tests have left more agents than the screen has room for.
     await client.agents.create(agent := f"a-{agent}")
     await client.agents.create(other := f"{agent}-2")
     async with workbench("bus", agent, (160, 50)) as user:
@@ -63,7 +63,21 @@ async def test_it_remembers_and_shows_what_happened_since(shared, workbench, cli
         assert user.app.session.unread(other) == 0
 
 
+async def test_unread_briefs_are_counted_first_for_agents_that_have_worked(
+    shared, workbench, client, agent, monkeypatch
+):
+    await client.agents.prompt(agent, "Hello")
+    await watch.brief(client, agent)
+    await watch.agent_in(client, agent, "idle")
+    await client.agents.create(idler := f"a-{agent}")
+    worked = [view for view in await client.agents.list() if view.today]
+    monkeypatch.setattr(session, "COUNTED_AGENTS", len(worked))
+    async with workbench("bus", idler) as user:
+        await eventually(lambda: user.app.session.unread(agent) == 1)
+
+
 @both_ways
+@pytest.mark.usefixtures("no_approvals")
 async def test_a_message_goes_where_the_composer_says(shared, workbench, client, agent, way):
     def script(request):
         if "Paint" in request.last and not request.calls and "Aside" not in request.last:
@@ -108,6 +122,7 @@ async def test_a_task_is_watched_fed_and_stopped(workbench, client, agent, way):
     assert (await client.tasks.get(task.id)).status == "cancelled"
 
 
+@pytest.mark.usefixtures("no_approvals")
 async def test_the_inbox_denies_another_agents_call(shared, workbench, client, agent):
     await client.agents.set_policy(agent, '[[rules]]\ntool = "WriteFile"\naction = "ask"\n')
     write = call("WriteFile", path="a.txt", content="hid\x1b[8mden\n")
@@ -133,6 +148,11 @@ async def test_every_command(shared, workbench, client, agent, way, tmp_path):
     await client.agents.prompt(agent, f"Remember quokka{way}")
     await watch.brief(client, agent)
     await client.agents.control(agent, "stop")
+
+    async def is_indexed():
+        return (await client.memory.search(f"quokka{way}", agent_id=agent)).hits
+
+    await eventually(is_indexed)
     item = await watch.open_item(client, agent, "Mend the roof")
     async with workbench(way, agent, (100, 30)) as user:
         for command, *shown in (

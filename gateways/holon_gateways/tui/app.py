@@ -19,6 +19,7 @@ from holon.work import Ask
 from holon_bus.client.sender import check_text
 from holon_gateways.cli.output import safe
 from holon_gateways.tui import commands, panels, steering
+from holon_gateways.tui.addressing import Addressing
 from holon_gateways.tui.composer import Composer
 from holon_gateways.tui.conversation import Conversation
 from holon_gateways.tui.dialogs import Dialog
@@ -85,13 +86,10 @@ class Workbench(App[None], inherit_bindings=False):
         self._dirty, self._sending = asyncio.Event(), asyncio.Lock()
         self._notice: tuple[RenderableType, float] | None = None
         self._greeting = greeting
-        self._aim: Target | None = None
-        self._aim_is_chosen = False
-        self._written_for: Target | None = None
+        self._addressing = Addressing(self.session)
         self.escape_rests_until = 0.0
         """An Esc meant for a dialog that has just closed by itself must not abort a turn."""
         self._unsent: tuple[Target, str, str] | None = None
-        self._drafting_for = self.session.agent_id
         self._turn_began = self._interrupted_at = 0.0
         self._saved = ""
         self.fault: BaseException | None = None
@@ -105,7 +103,7 @@ class Workbench(App[None], inherit_bindings=False):
             yield self._work
 
     def on_mount(self) -> None:
-        self.composer.put(self.session.notebook.drafts.get(self._drafting_for, ""))
+        self.composer.put(self.session.notebook.drafts.get(self._addressing.agent_id, ""))
         self.session.listeners.add(self._heard)
         self.run_worker(self.session.run())
         self.run_worker(self._draw())
@@ -126,13 +124,10 @@ class Workbench(App[None], inherit_bindings=False):
 
     @property
     def target(self) -> Target:
-        targets = self.session.targets()
-        same_thread = (t for t in targets if self._aim and t.thread == self._aim.thread)
-        return self._aim if self._aim in targets else next(same_thread, targets[0])
+        return self._addressing.target
 
     def aim_at(self, target: Target) -> None:
-        self._aim, self._aim_is_chosen = target, True
-        self._written_for = target if self.composer.text else None
+        self._addressing.choose(target, self.composer.text)
         self._dirty.set()
 
     def go_to(self, agent_id: str, ask: Ask | None = None) -> None:
@@ -249,11 +244,7 @@ class Workbench(App[None], inherit_bindings=False):
     # Messages from the widgets.
 
     def on_text_area_changed(self) -> None:
-        # Once there is a draft, a question that comes in must not change where it goes.
-        if not self._aim_is_chosen and self.session.story:
-            self._aim = self.target if self.composer.text else None
-        if self.session.story:
-            self._written_for = (self._written_for or self.target) if self.composer.text else None
+        self._addressing.note_draft(self.composer.text)
         self._offer(paths=False)
 
     def on_composer_wants_paths(self) -> None:
@@ -267,11 +258,11 @@ class Workbench(App[None], inherit_bindings=False):
                 check_text(text)
                 if not self.session.is_connected:
                     raise HolonError("unavailable", "Not sent, as there is no connection.")
-                self._check_address()
+                self._addressing.check()
         except HolonError as error:
             self.tell(str(error), failed=True)
             return
-        target, self._notice, self._written_for = self.target, None, None
+        target, self._notice = self._addressing.take(), None
         self.session.notebook.note_sent(text.rstrip())
         self.composer.put(self.composer.text.removeprefix(text))
         self.attempt(command[0].run(self, command[1]) if command else self._send(target, text))
@@ -294,14 +285,6 @@ class Workbench(App[None], inherit_bindings=False):
     def on_resize(self, _: events.Resize) -> None:
         self._dirty.set()
 
-    def _check_address(self) -> None:
-        """A yes that was written for one question must not answer the next unnoticed."""
-        meant, target = self._written_for, self.target
-        if meant and meant != target and (target.ask_id or target.thread != meant.thread):
-            self._written_for = target
-            hint = "Press enter again to send it where the title says, or ctrl+t."
-            raise HolonError("conflict", "Not sent, as its address changed while you wrote.", hint)
-
     async def _send(self, target: Target, text: str) -> None:
         # If it is not known whether a message arrived, sending it again must not double it.
         is_again = self._unsent and self._unsent[:2] == (target, text)
@@ -314,7 +297,7 @@ class Workbench(App[None], inherit_bindings=False):
             self._unsent = None
         except (HolonError, asyncio.CancelledError):
             self._unsent, drafts = (target, text, key), self.session.notebook.drafts
-            if target.agent_id == self._drafting_for and self.is_running:
+            if target.agent_id == self._addressing.agent_id and self.is_running:
                 self.composer.put("\n".join(filter(None, (text, self.composer.text))))
             else:
                 drafts[target.agent_id] = f"{text}\n{drafts.get(target.agent_id, '')}".rstrip()
@@ -340,15 +323,14 @@ class Workbench(App[None], inherit_bindings=False):
 
     def _swap_drafts(self) -> None:
         drafts, agent_id = self.session.notebook.drafts, self.session.agent_id
-        if agent_id != self._drafting_for:
-            drafts[self._drafting_for], self._drafting_for = self.composer.text, agent_id
-            self._aim, self._aim_is_chosen, self._turn_began = None, False, 0.0
-            self._written_for = None
+        if agent_id != self._addressing.agent_id:
+            drafts[self._addressing.agent_id] = self.composer.text
+            self._addressing, self._turn_began = Addressing(self.session), 0.0
             self.composer.put(drafts.get(agent_id, ""))
 
     def _save(self) -> None:
         notebook = self.session.notebook
-        drafts = notebook.drafts | {self._drafting_for: self.composer.text}
+        drafts = notebook.drafts | {self._addressing.agent_id: self.composer.text}
         notebook.drafts = {agent_id: text for agent_id, text in drafts.items() if text}
         if (data := notebook.model_dump_json()) != self._saved:
             self._saved = data

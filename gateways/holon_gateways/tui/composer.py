@@ -96,13 +96,14 @@ class Composer(TextArea):
         if not self._offers:
             return False
         offer, typed = self._offers[self._menu.cursor or ""], self.before_cursor.rpartition(" ")[2]
+        is_whole = typed.endswith("/") or not self._offers.keys().isdisjoint((typed, f"{typed}/"))
         if key in ("up", "down"):
             self._menu.step(-1 if key == "up" else 1)
         elif key == "escape":
             self.offer([])
         elif key == "tab":
             self.take_offer()
-        elif key == "enter" and typed not in self._offers and not typed.endswith("/"):
+        elif key == "enter" and not is_whole:
             # Fast typing can be ahead of the offers.
             if not offer.word.startswith(typed) or not (typed or self._menu.cursor != self._first):
                 return False

@@ -1,5 +1,6 @@
 """What surrounds the conversation: the agents, the current work, and the lines at the bottom."""
 
+import functools
 from collections.abc import Iterator
 from datetime import datetime
 
@@ -12,6 +13,7 @@ from holon.work import Ask, Task, Todo
 from holon_gateways.cli.output import relative
 from holon_gateways.tui.drawing import Hang, Piece, Sides, count, line, plain
 from holon_gateways.tui.entries import gist
+from holon_gateways.tui.requests import MANY
 from holon_gateways.tui.session import MOST_UNREAD, Session, Target
 from holon_gateways.tui.sheet import Block
 from holon_gateways.tui.story import read_arguments
@@ -71,11 +73,16 @@ def agent_list(session: Session) -> list[Block]:
     blocks = [Block(Sides(line(("Agents", "bold")), keys(("^N", "next"))), "")]
     for view in session.listed():
         id, indent = view.identity.agent_id, "  " * bool(view.identity.parent)
-        name = line(indent, mark(view.status), id)
-        items = f" · {view.open_work_items} open" if view.open_work_items else ""
-        below = line((f"{indent}  {view.status.replace('_', ' ')}{items}", "dim"))
-        blocks.append(Block(Sides(name, line(badge(session, id))), below, key=id))
+        blocks.append(_agent(id, indent, view.status, view.open_work_items, badge(session, id)))
     return blocks
+
+
+@functools.lru_cache(maxsize=2 * MANY)
+def _agent(id: str, indent: str, status: str, open_items: int, unread: Piece) -> Block:
+    """Kept, or each frame would lay out every agent again."""
+    items = f" · {open_items} open" if open_items else ""
+    below = line((f"{indent}  {status.replace('_', ' ')}{items}", "dim"))
+    return Block(Sides(line(indent, mark(status), id), line(unread)), below, key=id)
 
 
 def agent_tabs(session: Session, width: int) -> Text:

@@ -26,7 +26,8 @@ from holon_gateways.tui.story import Story
 T = TypeVar("T")
 PAGE = 200
 MOST_UNREAD = 10
-COUNTED_AGENTS = 100
+COUNTED_AGENTS = 1000
+"""At the start, the unread briefs of so many are looked up: those that worked last."""
 LONGEST_PAUSE = 3.0
 
 
@@ -57,6 +58,7 @@ class Session:
         self._dial, self.notebook = dial, notebook
         self._link: Link | None = None
         self._switched, self._paging = asyncio.Event(), asyncio.Lock()
+        self._opened = asyncio.Event()
         self._early: list[Change] | None = None
         self.listeners: set[Callable[[object], None]] = set()
         """Each is told what has arrived, or None."""
@@ -172,6 +174,7 @@ class Session:
                 self.choose(MAIN)
             self._link, self.trouble = link, None
             group.create_task(self._follow_the_chosen(link))
+            group.create_task(self._catch_up(link))
             async for change in changes:
                 self._apply(change)
                 self._tell(change)
@@ -205,16 +208,14 @@ class Session:
                 _keep(self.timers, change.id, change, change.status == "active")
 
     async def _follow_the_chosen(self, link: Link) -> None:
-        catch_up = True
         while True:
             self._switched.clear()
             async with asyncio.TaskGroup() as group:
-                following = group.create_task(self._follow(link, self.agent_id, catch_up))
+                following = group.create_task(self._follow(link, self.agent_id))
                 await self._switched.wait()
                 following.cancel()
-            catch_up = False
 
-    async def _follow(self, link: Link, agent_id: str, catch_up: bool) -> None:
+    async def _follow(self, link: Link, agent_id: str) -> None:
         await self._load_work(link, agent_id)
         page = await link.ask(requests.events(agent_id, None, PAGE))
         story = self.story
@@ -227,11 +228,10 @@ class Session:
         if agent_id != self.agent_id:
             return
         self.story = story
+        self._opened.set()
         self._tell(None)
         arrivals = link.follow(agent_id, story.newest_seq)
-        async with contextlib.aclosing(arrivals), asyncio.TaskGroup() as group:
-            if catch_up or not self.windows:
-                group.create_task(self._catch_up(link))
+        async with contextlib.aclosing(arrivals):
             async for arrival in arrivals:
                 story.hear(arrival) if isinstance(arrival, Live) else story.take(arrival)
                 self._tell(arrival)
@@ -256,10 +256,13 @@ class Session:
 
     async def _catch_up(self, link: Link) -> None:
         """What can wait until the conversation is on the screen."""
-        for view in self.listed()[:COUNTED_AGENTS]:
+        await self._opened.wait()
+        await self._learn_windows(link)
+        latest = sorted(self.listed(), key=lambda v: v.today.date if v.today else "", reverse=True)
+        for view in latest[:COUNTED_AGENTS]:
             for brief in await link.ask(requests.briefs(view.identity.agent_id, MOST_UNREAD)):
                 self._apply(brief)
-        await self._learn_windows(link)
+        self._tell(None)
 
     async def _learn_windows(self, link: Link) -> None:
         self.windows |= {
