@@ -50,7 +50,7 @@ async def test_a_preview_server_on_another_port_is_sent_nothing(shared, browser)
 async def test_a_viewer_sees_work_but_no_control_file_or_secret(
     shared, client, agent, browser, http
 ):
-    secret = await client.sources.callbacks.token(agent)
+    secret = await client.internal.callbacks.token(agent)
     question = f"Is this it?\n```python\n{secret}\n```"
     shared.model.script = lambda request: call("WaitFor", wake="operator_input", reason=question)
     item = await watch.open_item(client, agent, "Watch this")

@@ -11,10 +11,11 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 
+from holon_bus.client.internal.drafts import Drafts
+
 from holon.records import HolonError
 from holon_bus.bus import Bus, Live
 from holon_bus.client import Client
-from holon_bus.client.drafts import Drafts
 
 PAUSE, LOOK_AGAIN, KEEP_ALIVE = 0.08, 1.0, 5.0
 
@@ -23,7 +24,7 @@ class Pulse:
     """One for all tabs."""
 
     def __init__(self, bus: Bus, stop: asyncio.Event) -> None:
-        self._health, self._drafts, self._stop = Client(bus).health, Drafts(bus), stop
+        self._health, self._drafts, self._stop = Client(bus).internal.health, Drafts(bus), stop
         self._mark: int | None = 0
         """None while the bus is away."""
         self._outputs = Counter[str]()

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Query, Request
 from fastapi.responses import HTMLResponse
+from holon_bus.client.internal.stretches import Stretches
 
 from holon.exchange import Usage
 from holon.records import HolonError
 from holon.views import AgentView
 from holon_bus.bus import now
 from holon_bus.client import Client
-from holon_bus.client.stretches import Stretches
 from holon_bus.home import Home
 from holon_web.live import Pulse
 from holon_web.rendering import MOST_AGENTS, TEMPLATES, url
@@ -71,7 +71,7 @@ class Visit:
     async def spent_today(self, agents: Iterable[AgentView]) -> dict[str, Usage]:
         """By agent, each with all that it has made, as its budget counts."""
         named = {agent.identity.agent_id: agent for agent in agents}
-        made, today = await self.holon.overview.made_by(named), self.today.isoformat()
+        made, today = await self.holon.internal.overview.made_by(named), self.today.isoformat()
 
         def spent(family: Iterable[AgentView]) -> Usage:
             days = (one.today for one in family if one.today and one.today.date == today)
@@ -80,11 +80,11 @@ class Visit:
         return {id: spent((agent, *made[id])) for id, agent in named.items()}
 
     async def show(self, template: str, status: int = 200, **values: Any) -> HTMLResponse:
-        roster = await self.holon.overview.roster(MOST_AGENTS)
+        roster = await self.holon.internal.overview.roster(MOST_AGENTS)
         frame = {
             "agents": roster.rows,
             "agent_count": roster.total,
-            "needs": (await self.holon.overview.asks(0)).total,
+            "needs": (await self.holon.internal.overview.asks(0)).total,
             "world": await self.holon.bus.world(),
         }
         html = await asyncio.to_thread(self.render, template, **frame | values)

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import httpx
+from holon_bus.client.internal.changes import KINDS, Change, changes
 from pydantic import TypeAdapter, ValidationError
 
 from holon.records import HolonError
 from holon_bus.bus import Bus, Live
 from holon_bus.client import Client
-from holon_bus.client.changes import KINDS, Change, changes
 from holon_bus.client.history import JournalEvent
 from holon_gateways.cli.api import TIMEOUT_SECONDS, agent_path
 from holon_gateways.tui.requests import Request
@@ -50,7 +50,7 @@ class BusLink:
             yield cls(bus)
 
     async def ask(self, request: Request[T], key: str | None = None) -> T:
-        return await request.on_bus(Client(self._bus, key=key), key)
+        return await request.on_bus(Client(self._bus, key=key))
 
     def changes(self) -> AsyncGenerator[Change]:
         return changes(self._bus)

@@ -4,14 +4,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
+from holon_bus.client.internal.composing import Composing, ModelChoice
+
 from holon.library import Skill, Template
 from holon.memory import Page
 from holon.settings import Effort
 from holon.views import AgentView, WorkView
-from holon.work import Ask, Brief, Task
+from holon.work import GENERAL, Ask, Brief, Task
 from holon_bus.client import Client
 from holon_bus.client.agents import AgentState
-from holon_bus.client.composing import Composing, ModelChoice
 from holon_bus.client.history import EventPage, Line
 from holon_bus.client.memory import Search
 from holon_bus.client.sender import Queued
@@ -26,8 +27,7 @@ MANY = 10_000
 @dataclass(frozen=True)
 class Request(Generic[T]):
     answer: type[T]
-    on_bus: Callable[[Client, str | None], Awaitable[T]]
-    """It is given the client, and the key that makes a repeat harmless."""
+    on_bus: Callable[[Client], Awaitable[T]]
     method: str
     path: str
     fields: dict[str, Any] = field(default_factory=dict)
@@ -37,13 +37,13 @@ def _get(
     answer: type[T], on_bus: Callable[[Client], Awaitable[T]], route: str, /, **query: Any
 ) -> Request[T]:
     given = {name: value for name, value in query.items() if value is not None}
-    return Request(answer, lambda client, _: on_bus(client), "GET", route, given)
+    return Request(answer, on_bus, "GET", route, given)
 
 
 def _post(
     answer: type[T], on_bus: Callable[[Client], Awaitable[T]], route: str, /, **body: Any
 ) -> Request[T]:
-    return Request(answer, lambda client, _: on_bus(client), "POST", route, body)
+    return Request(answer, on_bus, "POST", route, body)
 
 
 def agents() -> Request[list[AgentView]]:
@@ -104,17 +104,9 @@ def folder(agent: str, path: str) -> Request[list[str]]:
     return _get(list[str], lambda c: Composing(c.bus).folder(agent, path), route, path=path)
 
 
-def tell_general(agent: str, text: str) -> Request[Queued]:
-    return Request(
-        Queued,
-        lambda client, key: Composing(client.bus, key=key).tell_general(agent, text),
-        "POST",
-        control_path(agent, "general/prompt"),
-        {"text": text},
-    )
-
-
-def tell_item(agent: str, item: str, text: str) -> Request[Queued]:
+def prompt(agent: str, item: str | None, text: str) -> Request[Queued]:
+    """With no item it is for the general conversation, even while an item has a question open."""
+    item = item or GENERAL
     path, body = control_path(agent, "prompt"), {"text": text, "work_item_id": item}
     return _post(Queued, lambda c: c.agents.prompt(agent, text, work_item_id=item), path, **body)
 

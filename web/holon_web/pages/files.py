@@ -24,11 +24,11 @@ async def files(
     visit: Visitor, agent: str = "main", root: str = "", path: str = "", source: bool = False
 ) -> Response:
     visit.for_operators("Files")
-    roots = await visit.holon.files.roots(agent)
+    roots = await visit.holon.internal.files.roots(agent)
     if not root:
         holding = (one for one in roots if PurePosixPath(path).is_relative_to(one))
         root = max(holding, key=len, default=HOME if path or not roots else roots[0])
-    opened = await visit.holon.files.open(agent, None if root == HOME else root, path)
+    opened = await visit.holon.internal.files.open(agent, None if root == HOME else root, path)
     name, image = PurePosixPath(opened.path), None
     if (kind := IMAGES.get(name.suffix.lower())) and len(opened.data) == opened.size:
         image = f"data:image/{kind};base64,{base64.b64encode(opened.data).decode()}"

@@ -54,7 +54,7 @@ async def values(visit: Visitor) -> Response:
 
 @router.get("/settings/policy")
 async def policy(visit: Visitor, page: PageNumber = 1) -> Response:
-    roster = await visit.holon.overview.roster(PAGE_ROWS, (page - 1) * PAGE_ROWS)
+    roster = await visit.holon.internal.overview.roster(PAGE_ROWS, (page - 1) * PAGE_ROWS)
     return await visit.show("policies", roster=roster, page=page)
 
 
@@ -84,7 +84,9 @@ async def health(visit: Visitor) -> Response:
         config_files.load_settings(visit.shared.home)
     except HolonError as error:
         problem = error.error
-    report, disks = await asyncio.gather(visit.holon.health.report(), visit.holon.health.disks())
+    report, disks = await asyncio.gather(
+        visit.holon.internal.health.report(), visit.holon.internal.health.disks()
+    )
     return await visit.show("health", health=report, disks=disks, problem=problem)
 
 

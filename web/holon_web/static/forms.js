@@ -1,6 +1,6 @@
 // Sends a form to the HTTP API as JSON. A failure shows its reason and keeps what was typed.
 //
-// On the form, its button or its chosen option:
+// On the form or its button:
 //   data-post, data-patch  the route, in which {name} takes that field out of the body
 //   data-confirm           a question to ask first
 //   data-done, data-then   what to say afterwards, and where to go; {path} is from the reply
@@ -93,8 +93,7 @@ export function noteAddress(field) {
 
 // Resolves to what was to follow, or to null after a failure.
 export async function send(form, button) {
-  const option = form.querySelector("option[data-post]:checked");
-  const told = { ...form.dataset, ...option?.dataset, ...button?.dataset };
+  const told = { ...form.dataset, ...button?.dataset };
   if (form.ariaBusy || (told.confirm && !confirm(told.confirm))) return null;
   const status = form.querySelector(".problem");
   if (addresses.has(form) && addresses.get(form) !== addressOf(form)) {
