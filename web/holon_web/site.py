@@ -7,8 +7,7 @@ empty shell, whose script fetches the page with the browser's key. Forms call th
 import asyncio
 import contextlib
 import importlib
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -26,7 +25,7 @@ from holon_bus.home import Home
 from holon_web.live import Pulse
 from holon_web.pages import PAGES
 from holon_web.rendering import TEMPLATES
-from holon_web.visit import Shared, Visit, Visitor
+from holon_web.visit import ProviderRows, Shared, Visit, Visitor
 
 HEADERS = {
     "Content-Security-Policy": (
@@ -47,7 +46,7 @@ class Site:
         bus: Bus,
         home: Home,
         stop: asyncio.Event,
-        provider_rows: Callable[[Home], list[dict[str, Any]]],
+        provider_rows: ProviderRows,
         suggested: Mapping[str, str],
     ) -> None:
         pages = [importlib.import_module(f"holon_web.pages.{name}") for name in PAGES]

@@ -11,14 +11,18 @@ from holon_bus.client.internal.stretches import Stretches
 
 from holon.exchange import Usage
 from holon.records import HolonError
+from holon.settings import Settings
 from holon.views import AgentView
 from holon_bus.bus import now
 from holon_bus.client import Client
+from holon_bus.config_files import load_settings
 from holon_bus.home import Home
+from holon_bus.owners import Owner, Ownership
 from holon_web.live import Pulse
 from holon_web.rendering import MOST_AGENTS, TEMPLATES, url
 
 PageNumber = Annotated[int, Query(ge=1, le=1_000_000)]
+ProviderRows = Callable[[Home, Settings], list[dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Shared:
 
     holon: Client
     home: Home
-    provider_rows: Callable[[Home], list[dict[str, Any]]]
+    provider_rows: ProviderRows
     suggested: Mapping[str, str]
     """A model to start with, by provider."""
     pulse: Pulse
@@ -67,6 +71,20 @@ class Visit:
     def for_operators(self, what: str) -> None:
         if not self.may_act:
             raise HolonError("forbidden", f"{what} are for operators.", "You are a viewer.")
+
+    async def publisher(self) -> Owner | None:
+        """The other home whose settings are in force, if there is one."""
+        rival = await Ownership(self.holon.bus, self.shared.home, "settings").rival()
+        return rival if rival and await self.holon.bus.settings() != Settings() else None
+
+    async def settings(self) -> Settings:
+        if await self.publisher():
+            return await self.holon.bus.settings()
+        return load_settings(self.shared.home)
+
+    async def providers(self) -> list[dict[str, Any]]:
+        shared = self.shared
+        return await asyncio.to_thread(shared.provider_rows, shared.home, await self.settings())
 
     async def spent_today(self, agents: Iterable[AgentView]) -> dict[str, Usage]:
         """By agent, each with all that it has made, as its budget counts."""

@@ -1,6 +1,5 @@
 """An agent: its conversation, and how it is set up."""
 
-import asyncio
 from typing import Annotated, get_args
 
 from fastapi import APIRouter, Query, Response
@@ -67,5 +66,5 @@ async def setup(visit: Visitor, agent_id: str) -> Response:
         agent=await agents.status(agent_id),
         policy=await agents.policy(agent_id),
         efforts=get_args(Effort),
-        models=await asyncio.to_thread(model_names, visit) if visit.may_act else [],
+        models=await model_names(visit) if visit.may_act else [],
     )

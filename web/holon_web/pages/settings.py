@@ -28,8 +28,9 @@ async def providers_and_keys(visit: Visitor) -> Response:
     home = visit.shared.home
     return await visit.show(
         "providers",
-        providers=await asyncio.to_thread(visit.shared.provider_rows, home),
-        changed=config_files.load_settings(home).providers,
+        providers=await visit.providers(),
+        changed=(await visit.settings()).providers,
+        publisher=await visit.publisher(),
         profiles=sorted(config_files.load_profiles(home)),
         transports=get_args(Transport),
         elsewhere=not is_embedded(home),
@@ -40,7 +41,7 @@ async def providers_and_keys(visit: Visitor) -> Response:
 @router.get("/settings/general")
 async def values(visit: Visitor) -> Response:
     visit.for_operators("Settings")
-    settings = config_files.load_settings(visit.shared.home)
+    settings, publisher = await visit.settings(), await visit.publisher()
     of_models = visit.path.endswith("models")
     rows = [
         row | {"value": _as_typed(setting_keys.get_value(settings, row["key"]), row["default"])}
@@ -48,8 +49,10 @@ async def values(visit: Visitor) -> Response:
         if not ("<name>" in row["key"] or row["key"] == "providers")
         and (row["key"].partition(".")[0] in _OF_MODELS) == of_models
     ]
-    models = await asyncio.to_thread(model_names, visit) if of_models else []
-    return await visit.show("values", rows=rows, models=models, of_models=of_models)
+    models = await model_names(visit) if of_models else []
+    return await visit.show(
+        "values", rows=rows, models=models, of_models=of_models, publisher=publisher
+    )
 
 
 @router.get("/settings/policy")
@@ -81,7 +84,7 @@ async def tokens(visit: Visitor) -> Response:
 async def health(visit: Visitor) -> Response:
     problem = None
     try:
-        config_files.load_settings(visit.shared.home)
+        await visit.settings()
     except HolonError as error:
         problem = error.error
     report, disks = await asyncio.gather(
@@ -90,15 +93,15 @@ async def health(visit: Visitor) -> Response:
     return await visit.show("health", health=report, disks=disks, problem=problem)
 
 
-def model_names(visit: Visit) -> list[str]:
+async def model_names(visit: Visit) -> list[str]:
     """Those that could be called now, to suggest."""
     names: list[str] = []
     with contextlib.suppress(HolonError):
-        settings = config_files.load_settings(visit.shared.home)
+        settings = await visit.settings()
         names += [*providers.chain(settings, None), *settings.models.catalog]
-        for row in visit.shared.provider_rows(visit.shared.home):
+        for row in await visit.providers():
             if row["key_from"] not in (None, "none") and (known := providers.built_in(row["id"])):
-                names += model_catalog.known_models(known)
+                names += await asyncio.to_thread(model_catalog.known_models, known)
     return list(dict.fromkeys(names))
 
 

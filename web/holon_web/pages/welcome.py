@@ -13,7 +13,7 @@ router = APIRouter()
 @router.get("/welcome")
 async def welcome(visit: Visitor, provider: str = "") -> Response:
     visit.for_operators("Models and keys")
-    rows = await asyncio.to_thread(visit.shared.provider_rows, visit.shared.home)
+    rows = await visit.providers()
     built_in = providers.built_in(provider)
     # What Ollama has depends on the machine, not on a table.
     listed = built_in if built_in is not providers.OLLAMA else None
