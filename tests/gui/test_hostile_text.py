@@ -82,7 +82,7 @@ async def test_no_field_becomes_markup(shared, client, agent, browser, http, tmp
     await inert(f"/usage?agent={agent}")
 
     page = await browser.signed_in(shared, f"{talk}?trace=1")
-    await expect(page.locator(".ask.approval pre")).to_contain_text("⟨U+202E⟩")
+    await expect(page.locator(".ask.approval pre")).to_contain_text(r"\u202e")
     await expect(page.locator(".said.outside", has_text="Outside content")).to_contain_text("<img")
     await page.goto(shared.url + files)
     for name, shown in ((".md", ".document"), ("page.html", ".source"), ("picture.svg", "img")):

@@ -22,26 +22,17 @@ from rich.ansi import AnsiDecoder
 from rich.color import ColorSystem
 from rich.style import Style
 
+from holon.text import visible
+
 RICH_CHARS = 60_000
 """Past this, text stays plain: parsers can be slow on text that was written to make them so."""
 _LONG_LINE = re.compile(r"^.{2000}", re.MULTILINE)
-_HIDDEN = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _ID = re.compile(r"\b(work|task)_[0-9a-f]{16}\b")
 _PAGES = {"work": "/work", "task": "/tasks"}
 _NOT_COLOUR = re.compile(
     r"\x1b(?:\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|\[[0-?]*[ -/]*[@-ln-~]|\[[0-?]{100,}m)|\x07"
 )
 _KEPT_CHARS = 4 * 2**20
-
-
-def visible(text: str) -> str:
-    """With the characters spelt out that could make a command read as another."""
-    return _HIDDEN.sub(lambda found: f"⟨U+{ord(found[0]):04X}⟩", text.replace("\r\n", "\n"))
-
-
-def exact(text: str) -> str:
-    """For what is to be approved, where even a carriage return changes what a shell runs."""
-    return "".join(c if c.isprintable() or c in "\n\t" else f"⟨U+{ord(c):04X}⟩" for c in text)
 
 
 @cached(LRUCache[Any, Markup](_KEPT_CHARS, len), lock=threading.Lock())

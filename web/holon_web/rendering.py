@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 import jinja2
 from jinja2.runtime import Context
 
-from holon.text import clip, headline
+from holon.text import clip, exact, headline, visible
 from holon_bus.bus import now
 from holon_web import markup, words
 
@@ -47,7 +47,7 @@ TEMPLATES.filters |= {
 TEMPLATES.filters |= {
     show.__name__: show
     for show in (
-        *(markup.arguments, markup.pretty, markup.visible, markup.exact, clip, headline),
+        *(markup.arguments, markup.pretty, visible, exact, clip, headline),
         *(words.span, words.relative, words.dollars, words.cost, words.tokens),
         *(words.gist, words.short, words.label, words.plural),
     )

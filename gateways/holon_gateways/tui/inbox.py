@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import Group, RenderableType
 
+from holon.text import exact
 from holon.work import Ask
 from holon_gateways.cli.output import relative
 from holon_gateways.tui import requests
@@ -95,5 +96,4 @@ def _labelled(name: str, value: str) -> RenderableType:
 
 def _spelt_out(value: object) -> str:
     """Elsewhere colour codes are dropped and odd line breaks obeyed, but here none may be."""
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    return exact(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
