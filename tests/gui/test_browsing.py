@@ -13,12 +13,14 @@ from holon_bus.config_files import set_profile
 from holon_bus.home import Home
 from holon_web.patches import files_in
 from holon_workers.host import browse
+from holon_workers.host.git.repository import Git
 
 
 class Workspace:
     def __init__(self, folder, sandbox):
         self.home, self.root, self._sandbox = Home(folder / "holon"), folder / "work", sandbox
         self.root.mkdir()
+        self.others = ()
 
     def sh(self, script, hours_ago=0):
         env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
@@ -28,7 +30,7 @@ class Workspace:
         subprocess.run(["sh", "-ec", script], cwd=self.root, env=env, check=True)
 
     async def ask(self, wish):
-        limits = Confinement(sandbox=self._sandbox, roots=(str(self.root),))
+        limits = Confinement(sandbox=self._sandbox, roots=(str(self.root), *self.others))
         request = Request(agent_id="main", root=str(self.root), confinement=limits, wish=wish)
         return await browse.answer(self.home, request)
 
@@ -102,3 +104,37 @@ async def test_a_root_that_has_become_a_link_is_not_followed(work):
 async def test_a_changed_file_cannot_pass_for_another(work):
     work.sh("git init -q; git commit -qm One --allow-empty; mkdir 'x b'; echo a >'x b/README'", 2)
     assert await work.added() == {"x b/README": ["a"]}
+
+
+def before_git(monkeypatch, command, happen):
+    """Once, when the sandbox for that git command is planned and it has not started yet."""
+    prepare, pending = Git._prepare, [happen]
+
+    def prepared(git, stack, args, opened):
+        planned = prepare(git, stack, args, opened)
+        while command in args and pending:
+            pending.pop()()
+        return planned
+
+    monkeypatch.setattr(Git, "_prepare", prepared)
+    return pending
+
+
+async def test_another_worktree_that_is_tidied_meanwhile_hides_no_change(work, monkeypatch):
+    work.sh("git init -qb main; echo old >a; git add .; git commit -qm old", hours_ago=2)
+    work.sh("git switch -qc own; echo new >a; git commit -qam new; git switch -q main")
+    work.sh("git worktree add -q ../other")
+    work.others = (str(work.root.with_name("other")),)
+    pending = before_git(monkeypatch, "reflog", lambda: work.sh("git worktree remove ../other"))
+    assert await work.added(branch="own") == {"a": ["new"]}
+    assert not pending
+
+
+@pytest.mark.parametrize("command", ["--is-inside-work-tree", "reflog", "symbolic-ref"])
+async def test_a_worktree_that_is_tidied_meanwhile_is_not_said_to_have_no_changes(
+    work, monkeypatch, command
+):
+    work.sh("git init -qb own; git commit -qm old --allow-empty")
+    before_git(monkeypatch, command, lambda: work.root.rename(work.root.with_name("aside")))
+    answer = await work.ask(ShowChanges(since=now(), branch="own"))
+    assert answer.changes is None and answer.refusal[0] == "unavailable"
