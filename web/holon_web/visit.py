@@ -54,6 +54,7 @@ class Visit:
         self.request = request
         self.shared: Shared = request.app.state.shared
         self.holon = self.shared.holon
+        self.overview = self.holon.internal.overview
         self.name: str = request.state.caller.name
         self.may_act: bool = request.state.caller.role == "operator"
         self.path: str = request.url.path
@@ -89,7 +90,7 @@ class Visit:
     async def spent_today(self, agents: Iterable[AgentView]) -> dict[str, Usage]:
         """By agent, each with all that it has made, as its budget counts."""
         named = {agent.identity.agent_id: agent for agent in agents}
-        made, today = await self.holon.internal.overview.made_by(named), self.today.isoformat()
+        made, today = await self.overview.made_by(named), self.today.isoformat()
 
         def spent(family: Iterable[AgentView]) -> Usage:
             days = (one.today for one in family if one.today and one.today.date == today)
@@ -98,11 +99,11 @@ class Visit:
         return {id: spent((agent, *made[id])) for id, agent in named.items()}
 
     async def show(self, template: str, status: int = 200, **values: Any) -> HTMLResponse:
-        roster = await self.holon.internal.overview.roster(MOST_AGENTS)
+        roster = await self.overview.roster(MOST_AGENTS)
         frame = {
             "agents": roster.rows,
             "agent_count": roster.total,
-            "needs": (await self.holon.internal.overview.asks(0)).total,
+            "needs": (await self.overview.asks(0)).total,
             "world": await self.holon.bus.world(),
         }
         html = await asyncio.to_thread(self.render, template, **frame | values)

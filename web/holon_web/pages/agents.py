@@ -17,12 +17,9 @@ router = APIRouter()
 
 @router.get("/agents")
 async def roster(visit: Visitor, page: PageNumber = 1) -> Response:
-    roster = await visit.holon.internal.overview.roster(PAGE_ROWS, (page - 1) * PAGE_ROWS)
+    roster = await visit.overview.roster(PAGE_ROWS, (page - 1) * PAGE_ROWS)
     doing = ((a.identity.agent_id, a.current_work_item_id) for a in roster.rows)
-    items, spent = (
-        await visit.holon.internal.overview.items(doing),
-        await visit.spent_today(roster.rows),
-    )
+    items, spent = await visit.overview.items(doing), await visit.spent_today(roster.rows)
     return await visit.show("agents", roster=roster, page=page, items=items, spent=spent)
 
 
@@ -35,9 +32,9 @@ async def agent(visit: Visitor, agent_id: str, window: Annotated[Window, Query()
     agent = await holon.bus.agents.get(agent_id)
     assert agent is not None
     agent = agent.but(model=agent.model or (await holon.bus.settings()).model.default)
-    made = (await holon.internal.overview.made_by([agent_id]))[agent_id]
-    board = await holon.internal.overview.board(100, agent_id=agent_id)
-    asks = await holon.internal.overview.asks(20, agent_id)
+    made = (await visit.overview.made_by([agent_id]))[agent_id]
+    board = await visit.overview.board(100, agent_id=agent_id)
+    asks = await visit.overview.asks(20, agent_id)
     named = [entry.item_id for entry in stretch.entries] + [a.work_item_id for a in asks.rows]
     order: tuple[Activity, ...] = ("needs_you", "running", "queued", "waiting")
     timers = await holon.timers.list(agent_id, limit=10_000)
@@ -48,11 +45,9 @@ async def agent(visit: Visitor, agent_id: str, window: Annotated[Window, Query()
         stretch=stretch,
         asks=asks,
         spent=(await visit.spent_today([agent]))[agent_id],
-        items=await holon.internal.overview.items(
-            (agent_id, id) for id in (*named, agent.message_goes_to)
-        ),
+        items=await visit.overview.items((agent_id, id) for id in (*named, agent.message_goes_to)),
         open_items=[item for name in order for item in board[name].rows],
-        tasks=await holon.internal.overview.tasks(agent_id, 10, ended=False),
+        tasks=await visit.overview.tasks(agent_id, 10, ended=False),
         timers=[timer for timer in timers if timer.status == "active"],
         children=[a for a in made if a.identity.makers[-1] == agent_id and a.status != "deleted"],
     )

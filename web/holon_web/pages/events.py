@@ -62,6 +62,4 @@ async def event(visit: Visitor, seq: int) -> Response:
 
 async def _reached(visit: Visit, events: list[EventView]) -> object:
     fates = (fate for event in events for fate in event.fates)
-    return await visit.holon.internal.overview.items(
-        (fate.agent_id, fate.work_item_id) for fate in fates
-    )
+    return await visit.overview.items((fate.agent_id, fate.work_item_id) for fate in fates)

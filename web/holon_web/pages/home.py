@@ -13,11 +13,8 @@ SHOWN_AGENTS, SHOWN_ASKS = 12, 8
 @router.get("/")
 async def home(visit: Visitor) -> Response:
     holon = visit.holon
-    asks, board = (
-        await holon.internal.overview.asks(SHOWN_ASKS),
-        await holon.internal.overview.board(8),
-    )
-    shown = (await holon.internal.overview.roster(SHOWN_AGENTS)).rows
+    asks, board = await visit.overview.asks(SHOWN_ASKS), await visit.overview.board(8)
+    shown = (await visit.overview.roster(SHOWN_AGENTS)).rows
     unused = not any(column.total for column in board.values()) and not asks.total
     if unused and visit.may_act and not any(agent.model for agent in await holon.agents.list()):
         return await welcome(visit)
@@ -30,6 +27,6 @@ async def home(visit: Visitor) -> Response:
         board=board,
         spent=await visit.spent_today(shown),
         today=await holon.usage.today(),
-        items=await holon.internal.overview.items(named),
-        reports=await holon.internal.overview.reports(5),
+        items=await visit.overview.items(named),
+        reports=await visit.overview.reports(5),
     )

@@ -11,8 +11,6 @@ MOST_ASKS = 200
 
 @router.get("/inbox")
 async def inbox(visit: Visitor) -> Response:
-    asks = await visit.holon.internal.overview.asks(MOST_ASKS)
-    items = await visit.holon.internal.overview.items(
-        (a.agent_id, a.work_item_id) for a in asks.rows
-    )
+    asks = await visit.overview.asks(MOST_ASKS)
+    items = await visit.overview.items((a.agent_id, a.work_item_id) for a in asks.rows)
     return await visit.show("inbox", asks=asks, items=items)

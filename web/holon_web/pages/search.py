@@ -15,7 +15,7 @@ async def search(visit: Visitor, q: str = "", agent: str = "") -> Response:
     found, work = None, []
     if q.strip():
         found = await visit.holon.memory.search(q, agent or None, limit=40)
-        board = await visit.holon.internal.overview.board(5, agent_id=agent, words=q)
+        board = await visit.overview.board(5, agent_id=agent, words=q)
         work = [item for column in board.values() for item in column.rows][:5]
     return await visit.show("search", q=q, agent_id=agent, found=found, work=work)
 

@@ -57,7 +57,7 @@ async def values(visit: Visitor) -> Response:
 
 @router.get("/settings/policy")
 async def policy(visit: Visitor, page: PageNumber = 1) -> Response:
-    roster = await visit.holon.internal.overview.roster(PAGE_ROWS, (page - 1) * PAGE_ROWS)
+    roster = await visit.overview.roster(PAGE_ROWS, (page - 1) * PAGE_ROWS)
     return await visit.show("policies", roster=roster, page=page)
 
 
@@ -87,9 +87,8 @@ async def health(visit: Visitor) -> Response:
         await visit.settings()
     except HolonError as error:
         problem = error.error
-    report, disks = await asyncio.gather(
-        visit.holon.internal.health.report(), visit.holon.internal.health.disks()
-    )
+    parts = visit.holon.internal.health
+    report, disks = await asyncio.gather(parts.report(), parts.disks())
     return await visit.show("health", health=report, disks=disks, problem=problem)
 
 

@@ -17,9 +17,7 @@ async def tasks(
     visit: Visitor, agent: str = "", item: str = "", all: bool = False, page: PageNumber = 1
 ) -> Response:
     skip = (page - 1) * PAGE_ROWS
-    found = await visit.holon.internal.overview.tasks(
-        item or agent, PAGE_ROWS, skip, foreground=all
-    )
+    found = await visit.overview.tasks(item or agent, PAGE_ROWS, skip, foreground=all)
     return await visit.show("tasks", tasks=found, agent_id=agent, all=all, page=page)
 
 
@@ -29,12 +27,9 @@ async def task(
 ) -> Response:
     task, output, problem = await visit.holon.tasks.get(id), None, None
     try:
-        output = (
-            await visit.holon.internal.files.output(task, before)
-            if task.kind == "command"
-            else None
-        )
+        if task.kind == "command":
+            output = await visit.holon.internal.files.output(task, before)
     except HolonError as error:
         problem = error.error
-    items = await visit.holon.internal.overview.items([(task.agent_id, task.work_item_id)])
+    items = await visit.overview.items([(task.agent_id, task.work_item_id)])
     return await visit.show("task", task=task, output=output, problem=problem, items=items)

@@ -95,7 +95,7 @@ async def _budget_holders(visit: Visit, spendings: list[Spending], unit: Unit) -
         if one.date == visit.today.isoformat() and (agent := agents.get(one.agent_id)):
             used[(*agent.identity.makers, one.agent_id)[0]] += _amount(one.usage, unit)
     most = heapq.nlargest(BUDGETS, used, key=used.__getitem__)
-    roster = await visit.holon.internal.overview.roster(BUDGETS)
+    roster = await visit.overview.roster(BUDGETS)
     return list(dict.fromkeys([*most, *(agent.identity.agent_id for agent in roster.rows)]))
 
 

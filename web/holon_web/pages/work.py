@@ -27,22 +27,22 @@ async def board(
     page: PageNumber = 1,
 ) -> Response:
     limit, skip = (PAGE_ROWS, (page - 1) * PAGE_ROWS) if state else (CARDS, 0)
-    columns = await visit.holon.internal.overview.board(limit, skip, agent_id=agent, words=q)
+    columns = await visit.overview.board(limit, skip, agent_id=agent, words=q)
     return await visit.show("board", board=columns, agent_id=agent, q=q, state=state, page=page)
 
 
 @router.get("/work/{id}")
 async def item(visit: Visitor, id: str, window: Annotated[Window, Query()]) -> Response:
-    holon, item = visit.holon, await visit.holon.work.get(id)
+    item = await visit.holon.work.get(id)
     commits = visit.shared.stretches.of_item(item, window.before)
-    asks = await holon.internal.overview.asks(10_000, item.agent_id)
+    asks = await visit.overview.asks(10_000, item.agent_id)
     return await visit.show(
         "item",
         **await _heading(visit, item),
         window=window,
         stretch=await conversation.read(commits, window, item=item.id),
         asks=[ask for ask in asks.rows if ask.work_item_id == item.id],
-        tasks=await holon.internal.overview.evidence(item, 12),
+        tasks=await visit.overview.evidence(item, 12),
     )
 
 
