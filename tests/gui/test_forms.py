@@ -139,6 +139,15 @@ async def test_a_budget_is_raised_and_a_call_denied_in_place(shared, client, age
     await expect(page.locator("#timeline")).to_contain_text("Denied by operator: git push")
 
 
+async def test_a_question_that_no_work_waits_on_is_dismissed(shared, client, agent, browser):
+    shared.model.script = lambda request: call("WaitFor", wake="operator_input", reason="More?")
+    await client.agents.prompt(agent, "Hello")
+    page = await browser.signed_in(shared, f"/agents/{agent}")
+    await page.get_by_role("button", name="Dismiss").click()
+    await expect(page.locator(".ask")).to_have_count(0)
+    assert await client.asks.list(agent) == []
+
+
 async def test_an_odd_address_gets_a_page_that_says_so(shared, client, agent, http):
     await client.agents.control(agent, "stop")
     item = await watch.open_item(client, agent, "Left behind")
