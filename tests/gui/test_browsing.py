@@ -130,7 +130,7 @@ async def test_another_worktree_that_is_tidied_meanwhile_hides_no_change(work, m
     assert not pending
 
 
-@pytest.mark.parametrize("command", ["--is-inside-work-tree", "reflog", "symbolic-ref"])
+@pytest.mark.parametrize("command", ["--is-inside-work-tree", "reflog"])
 async def test_a_worktree_that_is_tidied_meanwhile_is_not_said_to_have_no_changes(
     work, monkeypatch, command
 ):

@@ -105,10 +105,8 @@ async def test_settings_are_taken_whole_and_keys_never_come_back(shared, http):
     await post("providers", 422, id="gui", base_url="http://127.0.0.1:9/v1", key="two\nlines")
     assert load_settings(shared.home) == before
     hosts = {"web.fetch.denied_hosts": "a.example, b.example"}
-    assert [*(await post("settings", values=hosts)).json()[next(iter(hosts))]] == [
-        "a.example",
-        "b.example",
-    ]
+    settings = (await post("settings", values=hosts)).json()
+    assert settings["web"]["fetch"]["denied_hosts"] == ["a.example", "b.example"]
     stored = await post("providers", id="gui", base_url=shared.model.url, key="never-shown-1234")
     assert stored.json()["key_from"] == "profile gui"
     for path in ("/api/providers", "/api/credentials", "/api/settings", "/settings", "/welcome"):

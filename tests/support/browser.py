@@ -28,7 +28,8 @@ NOTE_ANNOUNCEMENTS = """
 new MutationObserver(() => {
     const { dataset } = document.documentElement ?? {};
     for (const note of document.querySelectorAll(".toast, #connection")) {
-        if (note.checkVisibility()) dataset.announced = (dataset.announced ?? "") + note.textContent;
+        dataset.announced ??= "";
+        if (note.checkVisibility()) dataset.announced += note.textContent;
     }
 }).observe(document, { subtree: true, childList: true });
 """
