@@ -11,11 +11,10 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 
-from holon_bus.client.internal.drafts import Drafts
-
 from holon.records import HolonError
 from holon_bus.bus import Bus, Live
 from holon_bus.client import Client
+from holon_bus.client.internal.drafts import Drafts
 
 PAUSE, LOOK_AGAIN, KEEP_ALIVE = 0.08, 1.0, 5.0
 

@@ -12,7 +12,6 @@ from collections.abc import Mapping
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, StreamingResponse
-from holon_bus.client.internal.stretches import Stretches
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.staticfiles import StaticFiles
@@ -21,6 +20,7 @@ from starlette.types import Message, Receive, Scope, Send
 from holon.records import HolonError, explain
 from holon_bus.bus import Bus, Live
 from holon_bus.client import Client
+from holon_bus.client.internal.stretches import Stretches
 from holon_bus.home import Home
 from holon_web.live import Pulse
 from holon_web.pages import PAGES

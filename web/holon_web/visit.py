@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Query, Request
 from fastapi.responses import HTMLResponse
-from holon_bus.client.internal.stretches import Stretches
 
 from holon.exchange import Usage
 from holon.records import HolonError
@@ -15,6 +14,7 @@ from holon.settings import Settings
 from holon.views import AgentView
 from holon_bus.bus import now
 from holon_bus.client import Client
+from holon_bus.client.internal.stretches import Stretches
 from holon_bus.config_files import load_settings
 from holon_bus.home import Home
 from holon_bus.owners import Owner, Ownership

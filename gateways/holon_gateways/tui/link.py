@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import httpx
-from holon_bus.client.internal.changes import KINDS, Change, changes
 from pydantic import TypeAdapter, ValidationError
 
 from holon.records import HolonError
 from holon_bus.bus import Bus, Live
 from holon_bus.client import Client
 from holon_bus.client.history import JournalEvent
+from holon_bus.client.internal.changes import KINDS, Change, changes
 from holon_gateways.cli.api import TIMEOUT_SECONDS, agent_path
 from holon_gateways.tui.requests import Request
 

@@ -4,8 +4,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
-from holon_bus.client.internal.composing import Composing, ModelChoice
-
 from holon.library import Skill, Template
 from holon.memory import Page
 from holon.settings import Effort
@@ -14,6 +12,7 @@ from holon.work import GENERAL, Ask, Brief, Task
 from holon_bus.client import Client
 from holon_bus.client.agents import AgentState
 from holon_bus.client.history import EventPage, Line
+from holon_bus.client.internal.composing import Composing, ModelChoice
 from holon_bus.client.memory import Search
 from holon_bus.client.sender import Queued
 from holon_bus.client.tasks import TaskOutput

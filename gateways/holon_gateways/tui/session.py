@@ -9,13 +9,13 @@ from datetime import datetime
 from typing import TypeVar
 
 from cachetools import LRUCache
-from holon_bus.client.internal.changes import Change, Setup
 
 from holon.agents import MAIN
 from holon.records import HolonError
 from holon.views import AgentView, WorkView
 from holon.work import Ask, Brief, Task, Timer
 from holon_bus.bus import Live
+from holon_bus.client.internal.changes import Change, Setup
 from holon_bus.client.sender import Queued
 from holon_gateways.tui import requests
 from holon_gateways.tui.link import Dial, Link
