@@ -134,7 +134,7 @@ async def test_a_linked_event_arrives_whichever_came_first(shared, client, agent
     ]
     await client.subscriptions.add(agent, f"{agent}:*", open_work_item="Handle {resource}")
     for n in order:
-        await went(client, await client.events.store(events[n]))
+        await went(client, await client.internal.events.store(events[n]))
     await watch.only_item(client, agent, "done")
 
 
