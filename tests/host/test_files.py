@@ -112,6 +112,13 @@ async def test_a_near_match_names_its_invisible_characters(host):
     assert r"'\xa0', '\u0301'" in (await host.do(EditFile(path="f", old="5 km", new="6"))).text
 
 
+@pytest.mark.parametrize(("text", "is_named"), [("one \r\ntwo\r\n", True), ("one\n\ntwo\n", False)])
+async def test_a_near_match_names_spaces_at_line_ends(host, text, is_named):
+    (host.root / "f").write_bytes(text.encode())
+    said = (await host.do(EditFile(path="f", old="one\ntwo", new="three"))).text
+    assert "nearest text" in said and ("end in spaces" in said) == is_named
+
+
 async def test_overlapping_matches_are_ambiguous_and_all_takes_each(host):
     (host.root / "f").write_text("aaa.aa")
     assert not (await host.do(EditFile(path="f", old="aa", new="b"))).ok

@@ -65,6 +65,8 @@ def nearest(lines: list[str], wanted: list[str]) -> str:
     passage = enumerate(lines[start : start + min(len(wanted), 30)], start + 1)
     listing = "\n".join(f"{number:>6}\t{shown(bare(line))[:300]}" for number, line in passage)
     unseen = {char for char in listing if not char.isprintable() or unicodedata.combining(char)}
+    if re.search(r"\S[ \t]+$", re.sub(r"(?m)^ *\d+\t", "", listing), re.MULTILINE):
+        listing += "\nSome of its lines end in spaces."
     if hidden := sorted(unseen - set("\t\n")):
         listing += f"\nIt holds invisible characters: {', '.join(map(ascii, hidden))}."
     return f"The nearest text is below. Copy it exactly, without the line numbers.\n{listing}"
