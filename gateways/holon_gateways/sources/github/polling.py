@@ -10,9 +10,8 @@ from weakref import WeakValueDictionary
 
 import httpx
 
-from holon.github import is_repository
 from holon.records import HolonError, Record
-from holon.resources import repository_of
+from holon.resources import is_on_github, repository_of
 from holon.subscriptions import Subscription
 from holon.text import fits
 from holon_bus.buckets import Bucket
@@ -34,7 +33,6 @@ WATCH_SECONDS = 0.5
 OUTAGE_SECONDS = 1800
 _AT_ONCE = 3
 _OUTAGE = "github-outage"
-_POLLED = re.compile(r"github:[^#@]+(#[1-9][0-9]{0,11}|@[0-9a-f]{7,64})?")
 
 Interest = Followers | Subscription
 Take = Callable[[], Awaitable[None]]
@@ -106,7 +104,7 @@ class Poller:
         found: dict[str, Interest] = {
             one.resource: one.but(links={})
             for one in await self._bus.routes.followed("github:")
-            if _POLLED.fullmatch(one.resource) and is_repository(repository_of(one.resource) or "")
+            if is_on_github(one.resource)
         }
         subscriptions = (await self._bus.standing.subscriptions.all()).values()
         return found | {one.id: one for one in subscriptions if can_poll(one)}
