@@ -55,7 +55,7 @@ class Rig:
         """Deliver the webhooks so far."""
         for kind, payload in self.github.deliveries:
             if kind != "push" and payload.get("action") != "edited":
-                await Client(self.bus).events.store(event_of(kind, payload, "hub"))
+                await Client(self.bus).internal.events.store(event_of(kind, payload, "hub"))
         self.github.deliveries.clear()
         await drained(self.bus, layout.ROUTER)
 

@@ -82,7 +82,7 @@ class Rig:
 
     async def target(self, name, **wanted):
         async def found():
-            target = await self.holon.notifications.get(name)
+            target = await self.holon.internal.targets.get(name)
             return all(getattr(target, k) == v for k, v in wanted.items()) and target
 
         return await eventually(found, 20)
@@ -155,7 +155,7 @@ async def test_each_target_gets_its_own_news_once_and_no_backlog(rig):
     await rig.commit(asked("unread when late came"))
     await rig.add("late", kinds=["question"])
     only = await rig.add("only")
-    await rig.holon.notifications.update(only, lambda target: target.but(agents=("other",)))
+    await rig.holon.internal.targets.update(only, lambda target: target.but(agents=("other",)))
     for _ in range(30):
         await rig.commit()
     await rig.commit(closed())

@@ -164,7 +164,7 @@ async def test_a_source_reaches_nothing_else(rig):
     assert [event.source for event in events] == ["one"] * 5 + ["two"]
     assert (events[4].key, events[4].only_for) == ("", None)
     assert [json.loads(message.data)["seq"] for message in heard] == [5]  # Its own ack.
-    assert {s.name for s in await rig.holon.sources.all()} == {"one", "two"}
+    assert {s.name for s in await rig.holon.internal.sources.all()} == {"one", "two"}
     assert await rig.stored(layout.INBOX, lane, Input) == []
 
 

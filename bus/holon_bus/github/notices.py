@@ -20,7 +20,7 @@ async def tell(bus: Bus, topic: str, text: str | None) -> None:
     bucket = Bucket(bus.connection, bus.codec, "polling", Told)
     key, told = f"told.{layout.token(topic)}", Told(text=text) if text else None
     if await bucket.get(key) != told:
-        await Client(bus).asks.notice(topic, text)
+        await Client(bus).internal.notices.post(topic, text)
         await bucket.change(key, lambda _: told)
 
 

@@ -10,8 +10,8 @@ from cachetools import TTLCache
 
 from holon.records import HolonError
 from holon.settings import GitHubSettings
-from holon_bus.config_files import load_profiles, trim_secret
-from holon_bus.home import Home
+from holon_bus.config_files import load_profiles
+from holon_bus.home import Home, trim_secret
 
 VARIABLES = ("GITHUB_TOKEN", "GH_TOKEN")
 GH_SECONDS = 60

@@ -27,7 +27,7 @@ async def run(bus: Bus, home: Home) -> None:
         while True:
             busy = True
             with contextlib.suppress(Unreachable):
-                targets = {(t.name, t.created_at): t for t in await holon.notifications.all()}
+                targets = {(t.name, t.created_at): t for t in await holon.internal.targets.all()}
                 busy = bool(targets)
                 if targets and not await lease.hold():
                     targets = {}

@@ -31,7 +31,7 @@ async def send_now(holon: Client, home: Home, target: Target, news: Notification
 
 async def test(holon: Client, home: Home, name: str) -> Target:
     """Send at once, whatever the filters. If it arrives, what was held back follows."""
-    target = await holon.notifications.get(name)
+    target = await holon.internal.targets.get(name)
     news = Notification(
         id=f"ntf_test_{now():%Y%m%d%H%M%S%f}",
         kind="test",
@@ -44,9 +44,9 @@ async def test(holon: Client, home: Home, name: str) -> Target:
     )
     await send_now(holon, home, target, news)
     if target.failures:
-        await holon.notifications.mention(target.name, None)
-        await holon.notifications.update(target, _well)
-    return await holon.notifications.get(name)
+        await holon.internal.targets.mention(target.name, None)
+        await holon.internal.targets.update(target, _well)
+    return await holon.internal.targets.get(name)
 
 
 class Courier:
@@ -70,7 +70,7 @@ class Courier:
 
     async def _next(self) -> float:
         """Returns the seconds for which there is nothing to do."""
-        target = await self._holon.notifications.get(self._name)
+        target = await self._holon.internal.targets.get(self._name)
         if target.next_try_at and (left := (target.next_try_at - now()).total_seconds()) > 0:
             return min(left, 1.0)
         while found := await self._news.after(max(target.cursor, self._skipped)):
@@ -82,7 +82,7 @@ class Courier:
         return 5.0
 
     async def _try(self, target: Target, seq: int, news: Notification) -> None:
-        targets = self._holon.notifications
+        targets = self._holon.internal.targets
         try:
             await send_now(self._holon, self._home, target, news)
         except NotDelivered as failure:

@@ -45,5 +45,5 @@ async def take(
 
 async def _agentinbox(holon: Client) -> Source:
     """An activation does not say which AgentInbox sent it, so it is the first with an address."""
-    known = (source for source in await holon.sources.all() if source.address)
+    known = (source for source in await holon.internal.sources.all() if source.address)
     return next(known, Source(name="agentinbox", kind="agentinbox", created_at=now()))

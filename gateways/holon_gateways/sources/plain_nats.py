@@ -39,7 +39,9 @@ async def run(bus: Bus, home: Home) -> None:
     async with resting(bus.connection, "sources") as rest, asyncio.TaskGroup() as group:
         while True:
             with contextlib.suppress(Unreachable):
-                sources = {s.name: s for s in await holon.sources.all() if s.kind == "nats"}
+                sources = {
+                    s.name: s for s in await holon.internal.sources.all() if s.kind == "nats"
+                }
                 readers = {name: pair for name, pair in readers.items() if not pair[1].done()}
                 for name in (sources.keys() | left_over) - readers.keys():
                     reader = Reader(holon, home, name)
@@ -105,7 +107,7 @@ class Reader:
 
     async def _store(self, mailbox: Mailbox, letters: list[Letter]) -> None:
         events = await asyncio.to_thread(lambda: [to_event(self._name, x) for x in letters])
-        await asyncio.gather(*map(self._holon.events.store, events))
+        await asyncio.gather(*map(self._holon.internal.events.store, events))
         await mailbox.forget(letters[-1].seq)
 
     async def _complain(self, cause: str) -> None:
@@ -116,7 +118,7 @@ class Reader:
         if cause:
             log.warning("%s", text)
         with contextlib.suppress(HolonError):
-            await self._holon.asks.notice(f"source:{self._name}", text if cause else None)
+            await self._holon.internal.notices.post(f"source:{self._name}", text if cause else None)
             self._complaint = cause
 
 

@@ -72,7 +72,7 @@ async def run(bus: Bus, home: Home) -> None:
     async with resting(bus.connection, "sources") as rest:
         while True:
             with contextlib.suppress(HolonError):
-                if any(source.address for source in await Client(bus).sources.all()):
+                if any(source.address for source in await Client(bus).internal.sources.all()):
                     break
             await rest(LOOK_SECONDS, busy=False)
     await one_at_a_time(bus, "agentinbox", _settle_debts, _resume_targets)
@@ -82,7 +82,7 @@ async def _settle_debts(bus: Bus) -> None:
     holon = Client(bus)
     while True:
         try:
-            sources = {s.name: s for s in await holon.sources.all() if s.address}
+            sources = {s.name: s for s in await holon.internal.sources.all() if s.address}
             for debt in await _debts(bus).under("owed") if sources else ():
                 if debt.due <= time.time():
                     await _attempt(holon, debt, sources.get(debt.source))
@@ -104,10 +104,10 @@ async def _attempt(holon: Client, debt: Debt, source: Source | None) -> None:
         if source and left.failures == FAILURES_BEFORE_NOTICE:
             why = headline(str(error).partition("\n")[0] or type(error).__name__, 200)
             text = f"AgentInbox at {source.address} cannot be read or acked, so its news is late"
-            await holon.asks.notice(topic, f"{text}: {why}\nHolon keeps trying.")
+            await holon.internal.notices.post(topic, f"{text}: {why}\nHolon keeps trying.")
     else:
         if debt.failures >= FAILURES_BEFORE_NOTICE:
-            await holon.asks.notice(topic, None)
+            await holon.internal.notices.post(topic, None)
     await _debts(holon.bus).change(debt.key, lambda now: left if now == debt else now)
 
 
@@ -134,7 +134,7 @@ async def _resume_targets(bus: Bus) -> None:
     asked: TTLCache[Source, bool] = TTLCache(1000, RESUME_SECONDS)
     while True:
         try:
-            for source in await holon.sources.all():
+            for source in await holon.internal.sources.all():
                 if source.address and source not in asked:
                     asked[source] = True
                     async with connect(source.address) as api:
@@ -163,7 +163,7 @@ async def _owner(holon: Client, source: Source, target: Target) -> str | None:
     if path.endswith(f"/{source.name}/{source.secret}"):
         return ""
     try:
-        return await holon.sources.callbacks.owner(path.rpartition("/")[2])
+        return await holon.internal.callbacks.owner(path.rpartition("/")[2])
     except HolonError as error:
         if error.code != "forbidden":
             raise

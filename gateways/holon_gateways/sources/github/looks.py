@@ -174,7 +174,7 @@ class Look:
                     break
             else:
                 last_seq = 0
-        stored = await Client(self._bus).events.store(event)
+        stored = await Client(self._bus).internal.events.store(event)
         if stored.seq < last_seq:  # It went back to an earlier value, by the same step as then.
             await self._store(event.but(key=f"{event.key} after {last_seq}"))
 
@@ -235,7 +235,7 @@ class Look:
     async def _store(self, event: OutsideEvent) -> bool:
         """Whether it was new."""
         self._found = True
-        return not (await Client(self._bus).events.store(event)).duplicate
+        return not (await Client(self._bus).internal.events.store(event)).duplicate
 
     async def _link(self, sha: str) -> None:
         """From the stream's start, so that no old check counts as new."""

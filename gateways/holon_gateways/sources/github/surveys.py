@@ -145,7 +145,7 @@ class Survey:
             event = issue_event(repository, issue, action="opened", sender=issue.at("user").value)
             if _is_own(issue) and self._subscription.covers(event):
                 id = self._subscription.id
-                await Client(self._api.bus).events.store(
+                await Client(self._api.bus).internal.events.store(
                     event.but(id=f"{id} {event.resource}", key="", only_for=id)
                 )
 

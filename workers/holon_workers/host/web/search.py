@@ -19,8 +19,8 @@ from holon.records import HolonError
 from holon.settings import SearchSettings
 from holon.text import headline
 from holon.web import SearchWeb
-from holon_bus.config_files import load_profiles, trim_secret
-from holon_bus.home import Home
+from holon_bus.config_files import load_profiles
+from holon_bus.home import Home, trim_secret
 from holon_workers.host.web.download import Download, explained, proxy_for, send
 
 SECONDS = 20.0
