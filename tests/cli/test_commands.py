@@ -120,6 +120,24 @@ def test_a_work_item_is_changed_by_its_id_alone(sh, shared, agent):
     assert sh.json("work-item cancel", second["id"])["state"] == "cancelled"
 
 
+async def test_an_item_is_moved_to_another_workspace(sh, shared, client, agent):
+    shared.model.script = lambda request: (
+        call("CompleteWorkItem", report="Done.")
+        if request.calls
+        else call("ExecCommand", cmd="touch moved")
+    )
+    sh("agent stop", agent)
+    (right := shared.work / f"{agent} é").mkdir()
+    item = sh.json("work-item create Move --workspace . --agent", agent)["id"]
+    with pytest.raises(CommandError, match="missing"):
+        sh("work-item update --workspace missing", item)
+    assert sh.json("work-item update --workspace", right.name, item)["workspace"] == str(right)
+    assert sh.json("work-item update --plan Go", item)["workspace"] == str(right)
+    sh("agent start", agent)
+    await watch.item_in(client, item, "done")
+    assert (right / "moved").exists() and not (shared.work / "moved").exists()
+
+
 def test_a_task_takes_input_and_gives_all_its_output(sh, shared, agent):
     sh("agent stop", agent)
     cmd = 'read name; echo "hi $name in $PWD"; seq 100000; exit 3'

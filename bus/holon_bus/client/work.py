@@ -64,10 +64,17 @@ class Work:
         )
 
     async def update(
-        self, id: str, fields: inputs.WorkFields, agent_id: str | None = None
+        self,
+        id: str,
+        fields: inputs.WorkFields,
+        agent_id: str | None = None,
+        *,
+        workspace: str | None = None,
     ) -> WorkView:
+        """With `workspace`, its next commands run in that directory."""
         item = await self._sender.open_item(id, agent_id)
-        command = inputs.ChangeWork(work_item_id=item.id, fields=fields)
+        workspace = await self._sender.directory(item.agent_id, workspace) if workspace else None
+        command = inputs.ChangeWork(work_item_id=item.id, fields=fields, workspace=workspace)
         return await self._command(item.agent_id, command)
 
     async def pick(self, id: str, agent_id: str | None = None) -> WorkView:

@@ -164,6 +164,9 @@ def update(
     blocked_by: Annotated[
         str | None, typer.Option(help="What stands in the way; '' clears it.")
     ] = None,
+    workspace: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Where the work goes on. No file is moved.")
+    ] = None,
     agent: AnyAgent = None,
     as_json: AsJson = False,
 ) -> None:
@@ -179,6 +182,7 @@ def update(
         "plan_status": plan_status,
         "todo_list": _checklist(todo) if todo_list is None else read_json(todo_list, "--todo-list"),
         "blocked_by": blocked_by,
+        "workspace": workspace and api.path_on_host(workspace),
     }
     changes = {name: value for name, value in given.items() if value is not None}
     if not changes:

@@ -22,6 +22,7 @@ class NewTodo(Todo, Strict):
 
 class Changes(WorkFields, Strict):
     todo_list: Annotated[tuple[NewTodo, ...], Field(max_length=200)] | None = None
+    workspace: Name | None = None
 
     @field_validator("blocked_by")
     @classmethod
@@ -31,7 +32,6 @@ class Changes(WorkFields, Strict):
 
 class NewItem(Changes):
     objective: Line
-    workspace: Name | None = None
 
 
 class Closing(Strict):
@@ -72,7 +72,7 @@ async def create_item(holon: Holon, agent_id: str, body: NewItem) -> WorkView:
 
 @router.patch(CONTROL + "/work-items/{id}")
 async def update_item(holon: Holon, agent_id: str, id: str, body: Changes) -> WorkView:
-    return await holon.work.update(id, body, agent_id)
+    return await holon.work.update(id, body, agent_id, workspace=body.workspace)
 
 
 @router.post(CONTROL + "/work-items/{id}/pick")
