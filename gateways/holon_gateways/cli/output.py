@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-# Control characters but for tab and newline, and those that reorder the text around them.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from holon.text import exact, visible
+
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _NARROWEST_CELL = 24
 
@@ -26,13 +26,7 @@ class CommandError(Exception):
 
 def safe(text: str) -> str:
     """The text with colours dropped and every other control character spelt out."""
-    text = re.sub(r"\r\n?", "\n", _COLOUR.sub("", text))
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def exact(text: str) -> str:
-    """For what is to be approved, where nothing may be dropped or go unseen."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    return visible(re.sub(r"\r\n?", "\n", _COLOUR.sub("", text)))
 
 
 def ask_text(ask: Mapping[str, Any]) -> str:

@@ -1,9 +1,10 @@
 """`holon source`."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
+from holon.source_kinds import SourceKind
 from holon_gateways.cli.api import Api, connected, segment
 from holon_gateways.cli.flags import AsJson, Cursor, Limit, piped_secret, show_page
 from holon_gateways.cli.output import fields, note, show
@@ -23,9 +24,7 @@ NEXT_STEPS = {
 def add(
     api: Api,
     name: Annotated[str, typer.Argument(help="Letters, digits, - and _.")],
-    kind: Annotated[
-        Literal["github", "webhook", "agentinbox", "nats"], typer.Option(help="Who sends.")
-    ],
+    kind: Annotated[SourceKind, typer.Option(help="Who sends.")],
     secret_stdin: Annotated[
         bool, typer.Option("--secret-stdin", help="Read the secret. Default: generate one.")
     ] = False,
@@ -51,7 +50,10 @@ def add(
     labels = {"URL": "url", "Subject": "subject", "Secret": "secret", "Unsigned": "secret_url"}
     show(as_json, added, fields({label: added[field] for label, field in labels.items()}))
     if not as_json:
-        note(NEXT_STEPS[kind] + (" The secret is not shown again." if added["secret"] else ""))
+        note(
+            NEXT_STEPS.get(kind, "Have the sender deliver to this URL.")
+            + (" The secret is not shown again." if added["secret"] else "")
+        )
 
 
 @app.command("list")
