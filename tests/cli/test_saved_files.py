@@ -50,26 +50,32 @@ def test_what_cannot_be_read_names_the_cause(sh, shared, tmp_path):
     assert refused.exit_code == 2 and "is empty" in refused.stderr
 
 
-@pytest.mark.long
-async def test_a_home_a_workspace_and_an_attachment_with_spaces_and_accents(tmp_path, monkeypatch):
+@pytest.fixture
+def accented(tmp_path):
     (folder := tmp_path / "mes données 日本").mkdir()
     with ScriptedModel() as model, System(folder, model) as system:
-        (system.home.path / "token").write_bytes("two words\r\n".encode("utf-16"))
-        failed = system.cli("daemon", "start", "--port", 0, check=False)
-        assert failed.returncode == 1 and "token does not hold one word" in failed.stderr
-        (system.home.path / "token").write_bytes("chosen-token\r\n".encode("utf-16"))
-        assert system.start().token == "chosen-token"
+        yield system
 
-        model.script = lambda r: say("Done.") if r.calls else call("ExecCommand", cmd="pwd > here")
-        assert system.json("run", "Where?")["final_status"] == "completed"
-        assert (system.work / "here").read_text() == f"{system.work}\n"
 
-        model.script = lambda request: say("Seen.")
-        (file := system.work / "Résumé final.TXT").write_bytes(data := "é\r\n".encode("utf-16"))
-        system.cli("prompt", "Read it", "--attach", file)
-        monkeypatch.setenv("HOLON_HOME", str(system.home.path))
-        monkeypatch.delenv("HOLON_BUS_URL", raising=False)
-        async with Client.connect() as client:
-            await eventually(lambda: client.history.briefs("main"))
-        attachments = system.home.agent_home("main") / "attachments"
-        await eventually(lambda: [f.read_bytes() for f in attachments.glob("*/Résumé*")] == [data])
+@pytest.mark.long
+async def test_a_home_a_workspace_and_an_attachment_with_spaces_and_accents(accented, monkeypatch):
+    system, model = accented, accented.model
+    (system.home.path / "token").write_bytes("two words\r\n".encode("utf-16"))
+    failed = system.cli("daemon", "start", "--port", 0, check=False)
+    assert failed.returncode == 1 and "token does not hold one word" in failed.stderr
+    (system.home.path / "token").write_bytes("chosen-token\r\n".encode("utf-16"))
+    assert system.start().token == "chosen-token"
+
+    model.script = lambda r: say("Done.") if r.calls else call("ExecCommand", cmd="pwd > here")
+    assert system.json("run", "Where?")["final_status"] == "completed"
+    assert (system.work / "here").read_text() == f"{system.work}\n"
+
+    model.script = lambda request: say("Seen.")
+    (file := system.work / "Résumé final.TXT").write_bytes(data := "é\r\n".encode("utf-16"))
+    system.cli("prompt", "Read it", "--attach", file)
+    monkeypatch.setenv("HOLON_HOME", str(system.home.path))
+    monkeypatch.delenv("HOLON_BUS_URL", raising=False)
+    async with Client.connect() as client:
+        await eventually(lambda: client.history.briefs("main"))
+    attachments = system.home.agent_home("main") / "attachments"
+    await eventually(lambda: [f.read_bytes() for f in attachments.glob("*/Résumé*")] == [data])

@@ -2,7 +2,7 @@
 
 import builtins
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 from holon.records import HolonError
 from holon.resources import canonical
@@ -11,6 +11,9 @@ from holon_bus.bus import Bus, now
 from holon_bus.client.registry import Registry
 from holon_bus.client.sender import Sender
 from holon_bus.client.tokens import new_secret
+
+if TYPE_CHECKING:
+    from holon_bus.client.internal.callbacks import Callbacks
 
 MAX_SECRET = 1024
 BUILT_IN = ("api", "callback")
@@ -21,7 +24,7 @@ def source_registry(bus: Bus) -> Registry[Source]:
 
 
 class Sources:
-    callbacks: Any
+    callbacks: "Callbacks"
 
     def __init__(self, sender: Sender) -> None:
         self._bus, self._kept = sender.bus, source_registry(sender.bus)

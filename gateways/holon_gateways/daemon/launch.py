@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from holon.records import Record
+from holon.records import HolonError, Record
 from holon_bus.access import anchor_files
 from holon_bus.config_files import load_settings
 from holon_bus.home import Home
 from holon_bus.server.binary import Say, find_server
 from holon_gateways.daemon.children import ROLE_COMMAND
+from holon_gateways.daemon.endpoint import bad_token_file, is_token
 from holon_gateways.daemon.options import Options
 
 
@@ -24,6 +25,8 @@ def plan_launch(
 ) -> Launch:
     anchor_files()
     options = options.completed()
+    if options.token is None and not is_token(home.secret("token")):
+        raise HolonError("invalid", *bad_token_file(home))
     if options.access == "lan" and not options.tls_cert:
         say("Without --tls-cert, or a proxy with TLS, tokens cross the network unencrypted.")
     settings = load_settings(home)
