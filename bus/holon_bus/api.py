@@ -1,0 +1,129 @@
+"""Holon's public Python API: the client, its error, and the records that it takes and gives.
+
+    from holon_bus.api import Client
+
+    async with Client.connect() as holon:
+        await holon.agents.prompt("main", "Review the open pull requests")
+
+What `__all__` and `PARTS` name keeps working in every later release. Every other module and
+attribute of Holon's packages is internal.
+"""
+
+from holon.agents import Workspace
+from holon.budgets import Over as OverBudget
+from holon.exchange import Call, ToolSpec, Usage
+from holon.inputs import Schedule, WorkFields
+from holon.jobs import Ending, RunCommand, SandboxState
+from holon.library import Change as LibraryChange
+from holon.library import Changes as LibraryChanges
+from holon.library import Problem, Skill, Template, TemplateInfo
+from holon.library import Source as LibrarySource
+from holon.mcp import McpServer
+from holon.memory import Hit as MemoryHit
+from holon.memory import Page as MemoryPage
+from holon.messages import RunOptions
+from holon.notifications import Target, TargetView
+from holon.outside import Fate
+from holon.policy import Budget, Policy, Rule
+from holon.previews import Part as PreviewPart
+from holon.previews import Preview
+from holon.records import HolonError
+from holon.sources import Source, SourceView
+from holon.subscriptions import Subscription
+from holon.views import AgentView, Identity, WorkView
+from holon.work import Approval, Ask, Brief, Day, Report, Task, Timer, Todo, Wait
+from holon.worktrees import Managed as Worktree
+from holon_bus.bus import Live
+from holon_bus.client import Client
+from holon_bus.client.agents import AgentState, PolicyView, WorkspaceView
+from holon_bus.client.attachments import Upload
+from holon_bus.client.events import EventView, Published
+from holon_bus.client.history import EventPage, JournalEvent
+from holon_bus.client.history import Line as TranscriptLine
+from holon_bus.client.mcp import McpServerView, McpToolView
+from holon_bus.client.memory import Rebuild as MemoryRebuild
+from holon_bus.client.memory import Search as MemorySearch
+from holon_bus.client.runs import Run
+from holon_bus.client.sender import Queued
+from holon_bus.client.tasks import TaskOutput
+from holon_bus.client.tokens import NewToken, TokenView
+from holon_bus.client.usage import Spending, UsageRow
+from holon_bus.client.work import Why
+
+__all__ = [
+    "AgentState",
+    "AgentView",
+    "Approval",
+    "Ask",
+    "Brief",
+    "Budget",
+    "Call",
+    "Client",
+    "Day",
+    "Ending",
+    "EventPage",
+    "EventView",
+    "Fate",
+    "HolonError",
+    "Identity",
+    "JournalEvent",
+    "LibraryChange",
+    "LibraryChanges",
+    "LibrarySource",
+    "Live",
+    "McpServer",
+    "McpServerView",
+    "McpToolView",
+    "MemoryHit",
+    "MemoryPage",
+    "MemoryRebuild",
+    "MemorySearch",
+    "NewToken",
+    "OverBudget",
+    "Policy",
+    "PolicyView",
+    "Preview",
+    "PreviewPart",
+    "Problem",
+    "Published",
+    "Queued",
+    "Report",
+    "Rule",
+    "Run",
+    "RunCommand",
+    "RunOptions",
+    "SandboxState",
+    "Schedule",
+    "Skill",
+    "Source",
+    "SourceView",
+    "Spending",
+    "Subscription",
+    "Target",
+    "TargetView",
+    "Task",
+    "TaskOutput",
+    "Template",
+    "TemplateInfo",
+    "Timer",
+    "Todo",
+    "TokenView",
+    "ToolSpec",
+    "TranscriptLine",
+    "Upload",
+    "Usage",
+    "UsageRow",
+    "Wait",
+    "Why",
+    "WorkFields",
+    "WorkView",
+    "Workspace",
+    "WorkspaceView",
+    "Worktree",
+]
+
+PARTS = (
+    *("agents", "runs", "work", "asks", "tasks", "timers", "events", "subscriptions", "sources"),
+    *("notifications", "tokens", "history", "usage", "memory", "library", "mcp"),
+)
+"""The public attributes of a `Client`, with all their methods that have no leading underscore."""
