@@ -1,0 +1,26 @@
+# The tools are the checkout's own, at their locked versions: run `scripts/install --dev` first.
+repos:
+  - repo: local
+    hooks:
+      - id: ruff-check
+        name: ruff check
+        entry: .venv/bin/ruff check --fix --force-exclude
+        language: system
+        types: [python]
+      - id: ruff-format
+        name: ruff format
+        entry: .venv/bin/ruff format --force-exclude
+        language: system
+        types: [python]
+      - id: mypy
+        name: mypy
+        entry: .venv/bin/mypy
+        language: system
+        files: ^(holon|bus|workers|gateways|web)/.*\.py$
+        pass_filenames: false
+      - id: lint-imports
+        name: import-linter
+        entry: .venv/bin/lint-imports
+        language: system
+        files: ^(holon|bus|workers|gateways|web)/.*\.py$
+        pass_filenames: false
