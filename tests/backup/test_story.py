@@ -174,7 +174,7 @@ async def test_a_stopped_home_with_its_keys(holon, second, tmp_path):
     await asyncio.to_thread(second.start)
     assert second.token == token
     async with Client.connect(second.bus_url) as new:
-        assert await new.sources.get("ci") == source
+        assert await new.internal.sources.get("ci") == source
         fired = (await new.timers.list("main"))[0].fire_count
 
         async def fires_again():
