@@ -1,1 +1,4 @@
-"""Holon on NATS JetStream: subjects, the journal, stores, the client and the server."""
+"""Holon on NATS JetStream: subjects, the journal, stores, the client and the server.
+
+Only `holon_bus.api` is public.
+"""

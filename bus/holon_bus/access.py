@@ -13,7 +13,7 @@ from urllib.parse import unquote
 import nats.errors
 
 from holon.records import HolonError
-from holon_bus.config_files import trim_secret
+from holon_bus.home import trim_secret
 
 BUS = "HOLON_BUS"
 _WAYS = ("PASSWORD", "TOKEN", "NKEY", "CREDS")

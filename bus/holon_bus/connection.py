@@ -18,7 +18,7 @@ from nats.aio.msg import Msg
 from holon.records import Code, HolonError
 from holon_bus import access, layout
 from holon_bus.nats_client import NatsClient
-from holon_bus.server.embedded import without_credentials
+from holon_bus.providers import without_login
 from holon_bus.side_by_side import repeated
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class Connection:
         refusals_left: float = _DOUBTS * len(servers)
 
         def failure(cause: str, hint: str) -> HolonError:
-            text = f"Cannot connect to the bus at {without_credentials(url)}: {cause}."
+            text = f"Cannot connect to the bus at {without_login(url)}: {cause}."
             return HolonError("unavailable", text, hint)
 
         async def on_error(error: Exception) -> None:

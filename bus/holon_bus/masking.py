@@ -13,9 +13,9 @@ from urllib.parse import quote, unquote
 
 from holon.records import HolonError
 from holon.settings import Settings
-from holon_bus.config_files import CONFIG, CREDENTIALS, decode, load_settings, trim_secret
+from holon_bus.config_files import CONFIG, CREDENTIALS, load_settings
 from holon_bus.github import token
-from holon_bus.home import Home, stamp
+from holon_bus.home import Home, decode, stamp, trim_secret
 from holon_bus.providers import PROVIDERS
 
 SHORTEST = 8

@@ -19,6 +19,7 @@ from holon.sources import Source
 from holon_bus import access, layout
 from holon_bus.connection import TIMEOUT, Connection
 from holon_bus.home import Home
+from holon_bus.providers import without_login
 from holon_bus.server import embedded
 from holon_bus.setup import create_stream, update_stream
 
@@ -197,4 +198,4 @@ class Mailbox:
 
 
 def _servers(home: Home) -> str:
-    return embedded.without_credentials(embedded.bus_url(home))
+    return without_login(embedded.bus_url(home))

@@ -160,7 +160,7 @@ async def routed(bus):
     routing = asyncio.create_task(router.route_events(bus))
 
     async def drained():
-        return await Client(bus).events.routed() == await bus.events_end()
+        return await Client(bus).internal.events.routed() == await bus.events_end()
 
     await eventually(drained)
     routing.cancel()
@@ -188,13 +188,13 @@ async def test_events_go_only_once_routed_and_past_what_open_work_may_claim(stor
     await bus.connection.api(f"STREAM.PURGE.{layout.INBOX}")
     await store.sweep()
     assert (await store.state(layout.EVENTS))["first_seq"] == 31
-    assert busy in (await holon.health.disks())[0].warning
+    assert busy in (await holon.internal.health.disks())[0].warning
 
     await main.reply(call("WaitFor", wake="external", resource="deploy:b", reason="news"))
     await store.sweep()
     assert (await store.state(layout.EVENTS))["messages"] == len(await holon.events.list()) == 9
     assert (await store.state(layout.INDEX))["messages"] < 40
-    assert not (await holon.health.disks())[0].warning
+    assert not (await holon.internal.health.disks())[0].warning
     assert (
         "the payload"
         in (await recall.event(bus, main.state, RecallEvent(seq=sent.seq, path="", offset=0))).text

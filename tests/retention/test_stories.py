@@ -57,7 +57,7 @@ async def test_a_flood_stays_bounded_and_work_goes_on_after_its_trace_is_gone(un
         (child,) = (task.child for task in await client.tasks.list("old") if task.child)
         holon.cli("prompt", "My name is Ada", "--agent", "old")
         await watch.brief(client, "old", "Noted.")
-        assert (await client.memory.search("SpawnAgent", "old", 10)).hits
+        assert (await client.memory.search("SpawnAgent", "old", limit=10)).hits
 
         retention = Retention(client.bus, grace=0)
         await retention.sweep(now() + timedelta(days=31))
@@ -71,9 +71,9 @@ async def test_a_flood_stays_bounded_and_work_goes_on_after_its_trace_is_gone(un
 
     async with Client.connect(holon.bus_url) as client:
         assert "Older trace was dropped" in holon.cli("transcript", "--agent", "old").stdout
-        assert not (await client.memory.search("SpawnAgent", "old", 10)).hits
+        assert not (await client.memory.search("SpawnAgent", "old", limit=10)).hits
         for _ in range(2):
-            (hit,) = (await client.memory.search("walrus", "old", 10)).hits
+            (hit,) = (await client.memory.search("walrus", "old", limit=10)).hits
             assert "census" in (await client.memory.get(hit.source_ref, "old")).text
             (holon.home.path / "memory/old.sqlite").unlink()
 

@@ -6,7 +6,7 @@ import pytest
 
 from holon.records import HolonError
 from holon_bus.home import Home
-from holon_bus.server.embedded import bus_url, prepare_server, without_credentials
+from holon_bus.server.embedded import bus_url, prepare_server
 from support.bus import BusProcess, server_binary
 
 
@@ -60,17 +60,3 @@ def test_the_url_is_the_outside_bus_or_one_that_was_prepared(home, monkeypatch):
         bus_url(home)
     monkeypatch.setenv("HOLON_BUS_URL", "nats://bus.example:4222")
     assert bus_url(home) == "nats://bus.example:4222"
-
-
-@pytest.mark.parametrize(
-    ("url", "shown"),
-    [
-        ("nats://a:4222", "nats://a:4222"),
-        ("tls://token@a", "tls://a"),
-        ("nats://me:p@,s/s@[::1]:1", "nats://[::1]:1"),
-        ("me:secret@a:1", "a:1"),
-        ("nats://me:x@a:1, nats://me:y@b:2", "nats://a:1,nats://b:2"),
-    ],
-)
-def test_credentials_are_stripped(url, shown):
-    assert without_credentials(url) == shown

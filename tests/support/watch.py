@@ -36,7 +36,9 @@ async def agent_in(client, agent, status):
 
 async def open_item(client, agent, objective, workspace=None):
     workspace = str(workspace) if workspace else None
-    return (await client.work.create(agent, WorkFields(objective=objective), workspace)).id
+    return (
+        await client.work.create(agent, WorkFields(objective=objective), workspace=workspace)
+    ).id
 
 
 async def events(client, agent, *types):

@@ -31,7 +31,7 @@ async def _hosts_with_jobs(bus: Bus) -> set[str]:
 
 
 async def _look_at(bus: Bus, host: str, told: dict[str, set[str]]) -> None:
-    asks = Client(bus).asks
+    notices = Client(bus).internal.notices
     try:
         await bus.ask_host(host, Read(agent_id="main", query=FindDirectory(path="/")), PATIENCE)
     except HostAbsent:
@@ -45,8 +45,8 @@ async def _look_at(bus: Bus, host: str, told: dict[str, set[str]]) -> None:
             except (Undecodable, NewerFormat):
                 continue
             if job.answered and job.agent_id not in told.setdefault(host, set()):
-                await asks.notice(HOST_AWAY, text, job.agent_id)
+                await notices.post(HOST_AWAY, text, job.agent_id)
                 told[host].add(job.agent_id)
     else:
         for agent_id in told.pop(host, ()):
-            await asks.notice(HOST_AWAY, None, agent_id)
+            await notices.post(HOST_AWAY, None, agent_id)

@@ -192,7 +192,7 @@ class Backup:
         if self._keys:
             return ()
         holon = Client(self._bus)
-        sources, targets = await holon.sources.all(), await holon.notifications.all()
+        sources, targets = await holon.internal.sources.all(), await holon.internal.targets.all()
         settings = {"kind", "resource", "type", "event_id", "address", "way", "agents", "kinds"}
         return tuple(
             f"{noun} {one.name} {one.view.model_dump_json(include=settings, exclude_defaults=True)}"

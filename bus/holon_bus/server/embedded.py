@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import json
 import os
-import re
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -118,12 +117,6 @@ def changing_config(home: Home) -> Iterator[dict[str, Any]]:
         write_private(folder / "server.conf", os.fsencode(text))
     finally:
         os.close(lock)
-
-
-def without_credentials(url: str) -> str:
-    """A bus URL, or a comma-separated list of them, made fit to show."""
-    servers = re.split(r",\s*(?=\w+://)", url)
-    return ",".join(re.sub(r"^(\w+://)?.*@", r"\1", server) for server in servers)
 
 
 def _url(home: Home, port: int) -> str:

@@ -51,7 +51,7 @@ class Events:
             upto = max(old, gone + math.ceil(count * (1 - LOW_WATER / fullness)))
         if upto <= gone:
             return await self._name(Holder())
-        routed = await Client(self._bus).events.routed()
+        routed = await Client(self._bus).internal.events.routed()
         allowed = min(routed, await self._unclaimed(sweep, upto))
         # The whole index is read for a cut, so one that is held back waits until it is worth it.
         if allowed <= gone or (allowed < upto and old <= gone and allowed - gone < count / 20):
