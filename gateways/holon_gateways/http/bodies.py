@@ -17,7 +17,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from holon.records import HolonError
-from holon_bus.config_files import decode
+from holon_bus.home import decode
 from holon_gateways.http.errors import DELIVERY_PATHS
 
 MAX_BYTES = 25 * 2**20
