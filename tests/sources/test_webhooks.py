@@ -63,6 +63,7 @@ async def test_an_id_comes_from_the_payload_when_told(outsider, agent, add_sourc
     post = (await add_source("webhook", resource="job:{job}", event_id="{run}-{ok}"))["post"]
     for ok in (True, True, False):
         await outsider(post, {"job": 1.0, "run": 5, "ok": ok}, 202)
+    assert (await outsider(post, {"job": " 1\r\n", "run": "5 ", "ok": True}, 202))["duplicate"]
     await outsider(post, {"job": {"name": "x"}}, 202)
     passed, failed, stray = await new_events()
     assert (passed.id, failed.id, failed.resource) == ("5-true", "5-false", "job:1")
