@@ -13,9 +13,7 @@ from holon import setting_keys
 from holon.records import HolonError, Record
 from holon.setting_keys import Document
 from holon.settings import Settings
-from holon_bus.home import Home, write_private
-from holon_bus.home import decode as decode
-from holon_bus.home import trim_secret as trim_secret
+from holon_bus.home import Home, decode, trim_secret, write_private
 
 CONFIG = "config.json"
 CREDENTIALS = "credentials.json"

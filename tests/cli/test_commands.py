@@ -201,3 +201,18 @@ async def test_history_is_followed_until_ctrl_c(sh, shared, client, agent, spawn
     streamed = sh("events stream --json --after-seq 0 --max-events 3 --agent", agent)
     assert list(map(json.loads, streamed.splitlines())) == page["events"]
     assert "agent_created" in sh("events tail --agent", agent)
+
+
+async def test_an_event_that_opens_an_item_is_listed_as_going_there_once(sh, client, agent):
+    sh("agent stop", agent)
+    line = f"subscription add --agent {agent} --resource {agent}:* --open-work-item Handle"
+    subscription = sh.json(line)["id"]
+    seq = sh.json("event publish --resource", f"{agent}:1")["seq"]
+
+    async def both_are_noted():
+        return len(await client.bus.routes.fates(seq)) == 2
+
+    await eventually(both_are_noted)
+    (item,) = await eventually(lambda: client.work.list(agent))
+    assert sh.json("event get", seq)["went"] == f"to {agent} {item.id} (opened by {subscription})"
+    sh("subscription remove", subscription)

@@ -25,7 +25,6 @@ from holon_bus.client.library import Library
 from holon_bus.client.mcp import Mcp
 from holon_bus.client.memory import Memory
 from holon_bus.client.notifications import Notifications
-from holon_bus.client.old_names import OldNames
 from holon_bus.client.runs import Runs
 from holon_bus.client.sender import Sender
 from holon_bus.client.sources import Sources
@@ -39,7 +38,7 @@ from holon_bus.home import Home
 from holon_bus.server.embedded import bus_url
 
 
-class Client(OldNames):
+class Client:
     def __init__(self, bus: Bus, author: str = "", key: str | None = None) -> None:
         """`author` is recorded on all it sends. With a `key`, sending twice counts as once."""
         self.bus = bus
@@ -52,7 +51,6 @@ class Client(OldNames):
         self.asks = Asks(sender)
         self.events = Events(sender)
         self.sources = Sources(sender)
-        self.sources.callbacks = self.internal.callbacks
         self.subscriptions = Subscriptions(sender)
         self.notifications = Notifications(sender)
         self.tokens = Tokens(sender)

@@ -78,7 +78,9 @@ class Agents:
     def __init__(self, sender: Sender) -> None:
         self._sender, self._bus = sender, sender.bus
 
-    async def list(self, limit: int = 1000, cursor: str | None = None) -> builtins.list[AgentView]:
+    async def list(
+        self, *, limit: int = 1000, cursor: str | None = None
+    ) -> builtins.list[AgentView]:
         """By id. The cursor is the last id of the page before."""
         default = (await self._bus.settings()).model.default
         order = await self._bus.agents.ordered(placings.agents)

@@ -14,7 +14,6 @@ from holon_bus.client.sender import Queued, Sender, check_text, tell
 class Asks:
     def __init__(self, sender: Sender) -> None:
         self._sender, self._bucket = sender, sender.bus.asks
-        self.notice = Notices(sender.bus).post
 
     async def list(
         self, agent_id: str | None = None, *, limit: int = 100, cursor: str | None = None

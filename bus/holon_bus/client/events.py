@@ -48,7 +48,6 @@ class EventView(Record):
 class Events:
     def __init__(self, sender: Sender) -> None:
         self._sender, self._bus, self._log = sender, sender.bus, EventLog(sender.bus)
-        self.store, self.append, self.routed = self._log.store, self._log.append, self._log.routed
 
     async def publish(
         self,
@@ -110,6 +109,9 @@ class Events:
 
     async def _view(self, event: OutsideEvent, seq: int, routed: int) -> EventView:
         fates = await self._bus.routes.fates(seq)
+        # An event that opens an item is then delivered to it, which is not a second journey.
+        noted = [fate.but(note="") for fate in fates if fate.note]
+        fates = [fate for fate in fates if fate not in noted]
         went = "; ".join(dict.fromkeys(map(_in_words, fates))) or (
             "not routed yet"
             if seq > routed

@@ -53,7 +53,6 @@ class Line(Record):
 class History:
     def __init__(self, sender: Sender) -> None:
         self._sender, self._journal = sender, sender.bus.journal
-        self.owner = self._owner
 
     async def briefs(
         self, agent_id: str, *, limit: int = 100, cursor: str | None = None

@@ -21,7 +21,7 @@ class Library:
     def __init__(self, sender: Sender) -> None:
         self._sender, self._bus = sender, sender.bus
 
-    async def templates(self, host: str | None = None) -> list[Template]:
+    async def templates(self, *, host: str | None = None) -> list[Template]:
         answer = await self._ask(library.ListTemplates(), host)
         return [Template(**dict(template)) for template in answer.templates]
 

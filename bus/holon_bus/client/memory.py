@@ -36,7 +36,7 @@ class Memory:
     def __init__(self, sender: Sender) -> None:
         self._sender, self._bus = sender, sender.bus
 
-    async def search(self, query: str, agent_id: str | None = None, limit: int = 10) -> Search:
+    async def search(self, query: str, agent_id: str | None = None, *, limit: int = 10) -> Search:
         """One agent's memory, or that of all."""
         if not query.strip():
             raise HolonError("invalid", "The query is empty.")

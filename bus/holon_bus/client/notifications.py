@@ -36,8 +36,6 @@ class Targets(Registry[Target]):
 class Notifications:
     def __init__(self, sender: Sender) -> None:
         self._sender, self._bus, self._kept = sender, sender.bus, Targets(sender.bus)
-        self.all, self.get = self._kept.all, self._kept.get
-        self.update, self.mention = self._kept.update, self._kept.mention
 
     async def list(
         self, *, limit: int = 1000, cursor: str | None = None

@@ -2,7 +2,6 @@
 
 import builtins
 import re
-from typing import TYPE_CHECKING
 
 from holon.records import HolonError
 from holon.resources import canonical
@@ -11,9 +10,6 @@ from holon_bus.bus import Bus, now
 from holon_bus.client.registry import Registry
 from holon_bus.client.sender import Sender
 from holon_bus.client.tokens import new_secret
-
-if TYPE_CHECKING:
-    from holon_bus.client.internal.callbacks import Callbacks
 
 MAX_SECRET = 1024
 BUILT_IN = ("api", "callback")
@@ -24,8 +20,6 @@ def source_registry(bus: Bus) -> Registry[Source]:
 
 
 class Sources:
-    callbacks: "Callbacks"
-
     def __init__(self, sender: Sender) -> None:
         self._bus, self._kept = sender.bus, source_registry(sender.bus)
 
@@ -34,12 +28,6 @@ class Sources:
     ) -> builtins.list[SourceView]:
         """By name, without their secrets. The cursor is the last name of the page before."""
         return [source.view for source in (await self._kept.all(cursor))[:limit]]
-
-    async def all(self) -> builtins.list[Source]:
-        return await self._kept.all()
-
-    async def get(self, name: str) -> Source:
-        return await self._kept.get(name)
 
     async def add(
         self,

@@ -39,7 +39,7 @@ class Usages:
         self._sender, self._bus = sender, sender.bus
 
     async def spendings(
-        self, agent_id: str | None = None, days: int = 30
+        self, agent_id: str | None = None, *, days: int = 30
     ) -> builtins.list[Spending]:
         """Of the last `days` days, today included. What a deleted agent spent stays."""
         return [
@@ -55,8 +55,9 @@ class Usages:
 
     async def list(
         self,
-        by: By = "agent",
         agent_id: str | None = None,
+        *,
+        by: By = "agent",
         days: int = 30,
         limit: int = 100,
         cursor: str | None = None,

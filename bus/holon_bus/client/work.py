@@ -52,6 +52,7 @@ class Work:
         self,
         agent_id: str,
         fields: inputs.WorkFields,
+        *,
         workspace: str | None = None,
         clone: str | None = None,
     ) -> WorkView:

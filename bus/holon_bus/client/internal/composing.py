@@ -9,8 +9,7 @@ from holon.settings import Settings
 from holon.views import AgentView
 from holon_bus import model_catalog, providers
 from holon_bus.bus import Bus
-from holon_bus.client.agents import Agents
-from holon_bus.client.sender import Queued, Sender
+from holon_bus.client.sender import Sender
 from holon_bus.ordering import Place
 
 
@@ -20,8 +19,8 @@ class ModelChoice(Record):
 
 
 class Composing:
-    def __init__(self, bus: Bus, key: str | None = None) -> None:
-        self._bus, self._sender = bus, Sender(bus, Origin(kind="operator"), key)
+    def __init__(self, bus: Bus) -> None:
+        self._bus, self._sender = bus, Sender(bus, Origin(kind="operator"), None)
 
     async def models(self) -> list[ModelChoice]:
         """Those in use or in the settings, then the other known ones of their providers."""
@@ -40,9 +39,6 @@ class Composing:
         if not (outcome.ok and heading == "[A directory.]"):
             return []
         return [name for name in names if not name.startswith("[More entries follow")]
-
-    async def tell_general(self, agent_id: str, text: str) -> Queued:
-        return await Agents(self._sender).prompt(agent_id, text, work_item_id="general")
 
 
 def _by_model(key: str, view: AgentView) -> list[Place]:

@@ -9,8 +9,7 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from holon.records import HolonError
 from holon_bus.client.internal.changes import KINDS, changes
 from holon_bus.client.internal.composing import Composing, ModelChoice
-from holon_bus.client.sender import Queued
-from holon_gateways.http.gateway import AGENT, CONTROL, Holon, This
+from holon_gateways.http.gateway import AGENT, Holon, This
 from holon_gateways.http.paging import Page
 
 router = APIRouter(tags=["screens"])
@@ -40,8 +39,3 @@ async def models(holon: Holon, page: Page) -> list[ModelChoice]:
 async def folder(holon: Holon, agent_id: str, page: Page, path: str = "") -> list[str]:
     """The first names in a folder on the agent's host, from its active workspace."""
     return page.of(await Composing(holon.bus).folder(agent_id, path), str)
-
-
-@router.post(CONTROL + "/general/prompt", include_in_schema=False)
-async def tell_general(holon: Holon, agent_id: str, body: dict[str, str]) -> Queued:
-    return await holon.agents.prompt(agent_id, body.get("text", ""), work_item_id="general")

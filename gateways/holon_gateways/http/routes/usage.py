@@ -21,4 +21,4 @@ async def usage(
     cursor: Cursor = None,
 ) -> list[UsageRow]:
     """Days and turns come newest first, the others dearest first. The cursor is a `key`."""
-    return await holon.usage.list(agent_id=agent_id, by=by, days=days, limit=limit, cursor=cursor)
+    return await holon.usage.list(agent_id, by=by, days=days, limit=limit, cursor=cursor)

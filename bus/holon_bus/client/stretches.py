@@ -1,3 +1,0 @@
-"""Moved to `internal`."""
-
-from holon_bus.client.internal.stretches import Stretches as Stretches
