@@ -23,4 +23,5 @@ def _would_disturb(state: State, run: RunOptions) -> bool:
     general = state.threads[GENERAL]
     busy = state.in_turn(GENERAL) or general.ready or general.wait
     differs = general.run.but(id=run.id) != run
-    return bool(busy and (differs or state.open_ask(GENERAL, QUESTION)))
+    asked = general.wait and general.wait.wake == "operator_input"
+    return bool(asked or (busy and (differs or state.open_ask(GENERAL, QUESTION))))

@@ -3,6 +3,7 @@
 import pytest
 
 from holon import events as ev
+from holon.exchange import Failure
 from holon.messages import RunOptions
 from holon.views import run_status
 from holon.work import GENERAL
@@ -48,12 +49,14 @@ def test_runs_with_the_same_options_share_the_general_conversation(desk):
     assert (desk.unread(GENERAL), desk.state.items) == (["One", "Two"], {})
 
 
-def test_a_run_is_no_answer_to_an_earlier_runs_question(desk):
+@pytest.mark.parametrize("status", ["waiting", "failed"])
+def test_a_run_is_no_answer_to_an_earlier_runs_question_or_failure(desk, status):
     first = run(desk, "Clean up", workspace="/a")
-    desk.reply(call("WaitFor", wake="operator_input", reason="Delete it all?"))
+    question = desk.thought(call("WaitFor", wake="operator_input", reason="Delete it all?"))
+    desk.bring(question if status == "waiting" else Failure(kind="rejected", text="No."))
     run(desk, "What is 2+2?", workspace="/a")
     desk.reply(text="4")
-    assert (run_status(desk.state, first), len(desk.state.asks)) == ("waiting", 1)
+    assert (run_status(desk.state, first), len(desk.state.asks)) == (status, 1)
 
 
 def test_a_runs_item_that_has_waited_needs_a_report_like_any_other(desk):
