@@ -48,7 +48,7 @@ def first_reached(
             tokens = usage.input_tokens - usage.cache_read_tokens + usage.output_tokens
             for unit, spent in (("usd", usage.cost_usd), ("tokens", tokens)):
                 name = f"{unit}_per_{period}"
-                if spent >= (value := getattr(bound.policy.budget, name)):
+                if (value := getattr(bound.policy.budget, name)) is not None and spent >= value:
                     over = Over.model_validate(
                         {"owner": bound.agent_id, "limit": name, "scope": scope, "value": value}
                     )

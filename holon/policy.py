@@ -45,7 +45,7 @@ class Budget(_Exact):
     usd_per_day: _Amount = 50
     usd_per_work_item: _Amount = 25
     tokens_per_day: _Count = 50_000_000
-    tokens_per_work_item: _Count = 25_000_000
+    tokens_per_work_item: _Count | None = None
     rounds_per_turn: _Count = 200
 
 
@@ -158,7 +158,7 @@ def as_toml(policy: Policy, *, brief: bool = False) -> str:
     tables = [lines(top)]
     tables += [["[secrets]", *lines(policy.secrets)]] if policy.secrets else []
     tables += [["[[rules]]", *lines(r.model_dump(exclude_defaults=True))] for r in policy.rules]
-    tables += [] if brief else [["[budget]", *lines(policy.budget.model_dump())]]
+    tables += [] if brief else [["[budget]", *lines(policy.budget.model_dump(exclude_none=True))]]
     return "\n\n".join(map("\n".join, tables)) + "\n"
 
 

@@ -45,8 +45,8 @@ def hear(step: Step, sender: str, reached: inputs.OverBudget) -> None:
 def report(step: Step, over: Over) -> None:
     """Word from below may have crossed with a raise, which is then passed down again."""
     own = step.agent.own_policy if over.owner == step.agent.id else None
-    limit = max(getattr(own.budget, over.limit) if own else 0, step.agent.raised.get(over.key, 0))
-    if limit > over.value:
+    limit = getattr(own.budget, over.limit) if own else 0
+    if limit is None or max(limit, step.agent.raised.get(over.key, 0)) > over.value:
         bounds.pass_down(step)
         return
     text = (

@@ -4,7 +4,8 @@ import pytest
 
 from holon import effects, inputs, tools
 from holon import events as ev
-from holon.budgets import Over
+from holon.budgets import Over, first_reached
+from holon.exchange import Usage
 from holon.jobs import Outcome
 from holon.messages import RUNTIME, Origin
 from holon.policy import Policy, as_toml, parse, within
@@ -244,6 +245,15 @@ def test_a_daily_budget_is_one_entry_and_ends_at_midnight():
     assert not desk.state.turn
     desk.sleep(minutes=1)
     assert desk.turn_thread == items[0] and not desk.state.asks and desk.unread(items[0]) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("toml", "limit"), [("", None), ("budget.tokens_per_work_item = 9", "tokens_per_work_item")]
+)
+def test_an_item_has_a_cap_on_tokens_only_if_its_policy_sets_one(toml, limit):
+    chain = under(toml).state.agent.chain("work_1")
+    over = first_reached(chain, "2026-10-23", lambda *_: Usage(input_tokens=30_000_000))
+    assert (over and over.limit) == limit
 
 
 def test_a_pause_starts_no_call_and_loses_none():
