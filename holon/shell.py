@@ -16,7 +16,7 @@ UNCLEAR = "(a part that is nested too deeply to judge)"
 _MAX_DEPTH = 20
 _TOKEN = re.compile(
     r"""(?P<joint>\\\n) | (?P<hash>\#) | (?P<blank>[ \t]+) | (?P<herestring><<<)
-      | (?P<heredoc><<-?[ \t]*(?P<tag>(?:'[^'\n]*'|"[^"\n]*"|\\[^\n]|[^\s;&|<>()'"`\\])++))
+      | (?P<heredoc><<-?[ \t]*(?P<tag>(?:'[^'\n]*'|"[^"\n]*"|\\[^\n]|[^ \t\n;&|<>()'"`\\])++))
       | (?P<open>[$<>]?\(|`) | (?P<close>\)) | (?P<escaped>\$'(?:[^'\\]|\\.)*')
       | (?P<text>\\.|'[^']*'|[<>]&|&>|>\||\$[${]|\w+)
       | (?P<string>") | (?P<end>&&|\|\||\|&?|[;&\n]) | .""",

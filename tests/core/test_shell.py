@@ -48,6 +48,7 @@ def actions(script, *rules):
         "cat <<< 'git push' | sh",
         "echo git push | sh",
         "printf 'make\\ngit push\\n' | env bash",
+        "cat <<EOF\r\nit's\r\nEOF\r\ngit push; echo 'a'\r\n",
         "bash<<EOF\ngit push\nEOF",
         "echo `echo \\`git push\\``",
         'echo "`echo \\"a\\"; git push`"',
