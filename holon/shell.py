@@ -24,6 +24,7 @@ _TOKEN = re.compile(
 )
 _IN_STRING = re.compile(r'(?P<joint>\\\n)|\\.|(?P<open>\$\(|`)|(?P<string>")|.', re.DOTALL)
 _IN_BACKTICKS = re.compile(r"((?:[^`\\]|\\.)*+)`?", re.DOTALL)
+_QUOTED = re.compile(r"""'([^']*)'|"([^"]*)"|\\(.)""")
 _REDIRECTION = re.compile(r"(?:\d*|&)[<>][<>&|-]*")
 _KEYWORDS = {"if", "then", "elif", "else", "fi", "while", "until", "do", "done", "{", "}", "!"}
 _SHELLS = {"sh", "bash", "zsh", "dash", "ksh"}
@@ -146,7 +147,7 @@ class _Scanner:
         if _SHELLS & set(re.findall(r"[\w.-]+", line)):
             return
         for heredoc in heredocs:
-            tag = "".join(_words(heredoc["tag"]))
+            tag = _QUOTED.sub(r"\1\2\3", heredoc["tag"])
             ends = self._lines.get(tag, [])
             if (index := bisect.bisect(ends, self._at, key=re.Match.end)) == len(ends):
                 return
