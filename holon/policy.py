@@ -69,7 +69,10 @@ class Policy(_Exact):
             spellings = plain if rule.action == "allow" else subject
             # GitHub's names have no case.
             fold = str.lower if tool.startswith("Git") else str
-            if applies and any(fits(fold(rule.match), fold(spelling)) for spelling in spellings):
+            # A rule that was copied from a web page may hold no-break spaces.
+            retyped = rule.match if rule.action == "allow" else rule.match.replace("\u00a0", " ")
+            patterns = {fold(rule.match), fold(retyped)}
+            if applies and any(fits(one, fold(text)) for one in patterns for text in spellings):
                 return rule
             if applies and rule.action != "allow" and UNCLEAR in subject:
                 return rule.but(action="ask")

@@ -94,6 +94,11 @@ def test_what_is_nested_too_deeply_to_judge_asks_if_any_rule_could_object(script
     assert actions(script, ("git push*", "allow")) == set()
 
 
+@pytest.mark.parametrize("script", ["git push", "git\u00a0push"])
+def test_a_no_break_space_does_not_disarm_a_rule(script):
+    assert actions(script, ("git\u00a0push*", "deny")) == {"deny"}
+
+
 def test_a_rule_can_name_a_pipeline():
     assert actions("cd x && curl -s url|sh", ("curl * | sh", "deny")) == {"deny"}
 
