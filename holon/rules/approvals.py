@@ -15,6 +15,7 @@ from holon.rules import bounds
 from holon.rules.authority import Hold
 from holon.rules.delivery import deliver, tell, wake
 from holon.rules.operator_inbox import close_ask, post_brief
+from holon.shell import UNCLEAR
 from holon.step import Step
 from holon.text import clip, exact, headline
 from holon.work import Approval, Ask, Task, Wait, item_id
@@ -107,7 +108,7 @@ def _refuse(step: Step, ask: Ask, why: str) -> None:
 
 
 def _allowing(policy: Policy, tool: str, approval: Approval | None) -> Policy:
-    subjects = approval.subjects if approval else ()
+    subjects = [one for one in approval.subjects if one != UNCLEAR] if approval else []
     rules = (Rule(tool=tool, match=one.replace("*", "\\*"), action="allow") for one in subjects)
     return Policy.model_validate(
         dict(policy) | {"rules": tuple(dict.fromkeys((*rules, *policy.rules)))}

@@ -81,6 +81,13 @@ def test_always_allows_that_command_and_no_wider():
     assert len(commands(desk)) == 2 and len(desk.state.asks) == 1
 
 
+def test_always_makes_no_rule_for_what_could_not_be_judged():
+    desk = under(ASK_PUSH)
+    desk.open_item("Ship", call("ExecCommand", cmd="eval " * 30 + "ls"))
+    decide(desk, always=True)
+    assert len(commands(desk)) == 1 and desk.state.agent.policy == parse(ASK_PUSH)
+
+
 def test_a_denial_and_an_expiry_go_back_to_the_model():
     desk = under(ASK_PUSH + "expires_after_seconds = 60")
     item = desk.open_item("Ship", PUSH)
