@@ -1,6 +1,7 @@
 """The model here keeps no state: it chooses from the request, and fails if a fact is missing."""
 
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -21,7 +22,7 @@ def notes_site_model(request):
     assert "Do not publish it." in request.text
     made = [name for name, _, _ in request.calls]
     results = {args.get("cmd", name): result for name, args, result in request.calls}
-    serve = f"{sys.executable} -m http.server {port} --bind 127.0.0.1"
+    serve = f"{shlex.quote(sys.executable)} -m http.server {port} --bind 127.0.0.1"
     if not made:
         todos = [{"text": "homepage"}, {"text": "check"}]
         return [
