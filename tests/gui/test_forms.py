@@ -135,6 +135,10 @@ async def test_a_budget_is_raised_and_a_call_denied_in_place(shared, client, age
     await approval.get_by_role("button", name="Deny").click()
     await expect(page.locator("#report")).to_contain_text("Not pushed.")
     await expect(page.locator("#timeline")).to_contain_text("Denied by operator: git push")
+    await page.get_by_role("link", name="Trace").click()
+    held = page.locator(".call summary", has_text="git push")
+    await expect(held).to_contain_text("held for approval")
+    await expect(held.locator(".done")).to_have_count(0)
 
 
 async def test_a_question_that_no_work_waits_on_is_dismissed(shared, client, agent, browser):

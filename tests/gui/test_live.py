@@ -72,7 +72,9 @@ async def test_a_turn_is_interjected_and_aborted(shared, client, agent, browser)
     await expect(page.locator("#draft")).to_be_empty()
 
 
-async def test_what_was_typed_outlasts_a_refusal_and_a_rival(shared, client, agent, browser):
+async def test_what_was_typed_outlasts_a_refusal_and_a_rival(
+    shared, client, agent, browser, tmp_path
+):
     shared.model.script = lambda request: (
         call("WaitFor", wake="external", resource="deploy:far", reason="the deploy")
         if request.calls
@@ -96,10 +98,12 @@ async def test_what_was_typed_outlasts_a_refusal_and_a_rival(shared, client, age
     await client.work.update(item, WorkFields(plan="Made meanwhile"))
     await expect(page.locator("#plan")).to_contain_text("Made meanwhile")
     await edit.locator("[name=objective]").fill("Deploy twice")
+    await edit.locator("[name=workspace]").fill(str(tmp_path))
     await page.keyboard.press("Control+Enter")
     await expect(page.locator("#checklist")).to_contain_text("1 of 2")
     changed = await client.work.get(item)
     assert (changed.objective, changed.plan) == ("Deploy twice", "Made meanwhile")
+    assert changed.workspace == str(tmp_path.resolve())
     await fill_in(page, "Cancel", {}, "Cancel the work")
     await expect(page.locator("#heading")).to_contain_text("Cancelled")
 

@@ -25,7 +25,9 @@ def relative(time: datetime) -> str:
     seconds = (now() - time).total_seconds()
     if abs(seconds) < 60:
         return "just now" if seconds > -1 else "in a moment"
-    length = span(abs(seconds)).split()[0]
+    # Rounded as the CLI and the TUI do.
+    unit, size = next(((u, s) for u, s in _UNITS[:2] if abs(seconds) >= 2 * s), _UNITS[2])
+    length = f"{round(abs(seconds) / size)}{unit}"
     return f"{length} ago" if seconds > 0 else f"in {length}"
 
 
