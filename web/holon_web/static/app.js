@@ -134,7 +134,7 @@ document.addEventListener("keydown", (event) => {
   const { key, target } = event;
   const commanding = event.metaKey || event.ctrlKey;
   if (event.isComposing || !$("main")) return;
-  if (key === "Enter" && target.matches("textarea")) {
+  if (key === "Enter" && target.form && (commanding || target.matches("textarea"))) {
     const chat = "enter" in target.dataset && matchMedia("(pointer: fine)").matches;
     if (!commanding && (!chat || event.shiftKey)) return;
     event.preventDefault();
