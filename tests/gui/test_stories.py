@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import shlex
 import sys
 
 from playwright.async_api import Error, expect
@@ -45,7 +46,7 @@ def notes_site(request):
         return call("WaitFor", wake="task_result", resource=task, reason="the heading check")
     assert "Do not publish it" in request.text
     if "http.server" not in str(request.calls):
-        serve = f"{sys.executable} -m http.server 0 --bind 127.0.0.1"
+        serve = f"{shlex.quote(sys.executable)} -m http.server 0 --bind 127.0.0.1"
         return call("ExecCommand", cmd=serve, yield_time_ms=100)
     done = [todo | {"state": "completed"} for todo in todos]
     report = f"The check passed. Preview: {PREVIEW}"

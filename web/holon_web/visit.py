@@ -14,6 +14,7 @@ from holon.settings import Settings
 from holon.views import AgentView
 from holon_bus.bus import now
 from holon_bus.client import Client
+from holon_bus.client.internal.overview import Overview
 from holon_bus.client.internal.stretches import Stretches
 from holon_bus.config_files import load_settings
 from holon_bus.home import Home
@@ -53,8 +54,8 @@ class Visit:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.shared: Shared = request.app.state.shared
-        self.holon = self.shared.holon
-        self.overview = self.holon.internal.overview
+        self.holon: Client = self.shared.holon
+        self.overview: Overview = self.holon.internal.overview
         self.name: str = request.state.caller.name
         self.may_act: bool = request.state.caller.role == "operator"
         self.path: str = request.url.path
