@@ -250,9 +250,9 @@ class State(BaseModel):
     def confinement(self) -> Confinement:
         assert self.agent is not None
         policy, workspaces = strictest(self.agent.policies), self.agent.workspaces
-        roots = [w.path for w in workspaces] + [
-            item.workspace or "" for item in self.items.values()
-        ]
+        # A sandbox does not start if a folder vanishes while it is being mounted.
+        roots = [w.path for w in workspaces if not (w.worktree and w.worktree.drop_job)]
+        roots += [item.workspace or "" for item in self.items.values()]
         roots.append(self.threads[GENERAL].run.workspace or "")
         repositories = [w.worktree.repository for w in workspaces if w.worktree]
         return Confinement(

@@ -62,6 +62,18 @@ def test_it_is_dropped_once_when_its_item_has_closed_and_its_tasks_have_ended(de
     assert not workspaces.managed(desk.state) and not workspaces.is_tidying(desk.state)
 
 
+def test_no_other_job_mounts_it_while_it_is_being_dropped(desk):
+    other = desk.open_item("Something else", WAIT)
+    close(desk, item_in_tree(desk))
+    [job] = drops(desk)
+    assert TREE in job.confinement.roots
+    serve(desk, other)
+    assert desk.jobs[-1].confinement.roots == ("/repo",)
+    desk.job_done(job.id, KEPT)
+    serve(desk, other)
+    assert TREE in desk.jobs[-1].confinement.roots
+
+
 def test_the_operator_sees_why_it_was_kept_and_a_later_item_takes_it_up(desk):
     close(desk, item_in_tree(desk))
     for _ in range(2):
