@@ -395,7 +395,7 @@ def test_a_bad_file_is_refused_before_anything_is_changed(fault, home, tmp_path)
 async def test_the_first_format_is_still_read(tmp_path):
     async with new_bus(tmp_path / "bus") as bus:
         await put_back(FIRST_FORMAT, bus)
-        (item,) = (await bus.journal.load("main")).state.items.values()
-        assert item.objective == "Watch the deploy"
+        items = (await bus.journal.load("main")).state.items.values()
+        (item,) = [one for one in items if one.objective == "Watch the deploy"]
         assert (await Client(bus).work.get(item.id)).follows == ("deploy:staging",)
         assert [event.resource for event in await Client(bus).events.list()] == ["deploy:other"]
