@@ -13,7 +13,7 @@ from holon.agents import Workspace
 from holon.budgets import Over as OverBudget
 from holon.exchange import Call, ToolSpec, Usage
 from holon.inputs import Schedule, WorkFields
-from holon.jobs import Ending, RunCommand, SandboxState
+from holon.jobs import Ending, SandboxState
 from holon.library import Change as LibraryChange
 from holon.library import Changes as LibraryChanges
 from holon.library import Problem, Skill, Template, TemplateInfo
@@ -22,7 +22,6 @@ from holon.mcp import McpServer
 from holon.memory import Hit as MemoryHit
 from holon.memory import Page as MemoryPage
 from holon.messages import RunOptions
-from holon.notifications import Target, TargetView
 from holon.outside import Fate
 from holon.policy import Budget, Policy, Rule
 from holon.previews import Part as PreviewPart
@@ -90,7 +89,6 @@ __all__ = [
     "Report",
     "Rule",
     "Run",
-    "RunCommand",
     "RunOptions",
     "SandboxState",
     "Schedule",
@@ -99,8 +97,6 @@ __all__ = [
     "SourceView",
     "Spending",
     "Subscription",
-    "Target",
-    "TargetView",
     "Task",
     "TaskOutput",
     "Template",
@@ -124,6 +120,6 @@ __all__ = [
 
 PARTS = (
     *("agents", "runs", "work", "asks", "tasks", "timers", "events", "subscriptions", "sources"),
-    *("notifications", "tokens", "history", "usage", "memory", "library", "mcp"),
+    *("tokens", "history", "usage", "memory", "library", "mcp"),
 )
 """The public attributes of a `Client`, with all their methods that have no leading underscore."""

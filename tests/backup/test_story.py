@@ -12,7 +12,6 @@ import psutil
 import pytest
 
 from holon.inputs import Schedule
-from holon.jobs import RunCommand
 from holon.policy import Policy, Rule
 from holon_bus.client import Client
 from holon_bus.config_files import set_profile
@@ -79,13 +78,13 @@ async def test_a_busy_system_is_restored_and_finished_elsewhere(holon, client, s
     await client.events.publish("ticket:old", id="old")
     await watch.only_item(client, "subscribed", "done")
     evidence = await client.tasks.run(
-        "main", "evidence", RunCommand(cmd=f"printf 'proof {KEY[:9]}'; echo {KEY[9:]}")
+        "main", "evidence", f"printf 'proof {KEY[:9]}'; echo {KEY[9:]}"
     )
     await watch.brief(client, "main", "proof")
     notes = holon.home.path / "agents" / "main" / "notes"
     (notes / "kept.md").write_text("A note.")
     await client.agents.attach_workspace("main", str(notes))
-    server = await client.tasks.run("main", "server", RunCommand(cmd="sleep 600"))
+    server = await client.tasks.run("main", "server", "sleep 600")
     timer = await client.timers.create("main", "yearly", Schedule(duration_ms=10**9))
     source = await client.sources.add("ci", "webhook")
     await eventually((work / "command").exists)
@@ -116,7 +115,7 @@ async def test_a_busy_system_is_restored_and_finished_elsewhere(holon, client, s
         for name in ("command", "busy", "main"):
             await watch.agent_in(new, name, "parked")
         assert (await new.tasks.get(server.id)).status == "interrupted"
-        late = await new.tasks.run("follow", "late", RunCommand(cmd=f"touch {work}/late"))
+        late = await new.tasks.run("follow", "late", f"touch {work}/late")
         assert (await new.tasks.output(evidence.id)).text.startswith("proof [secret]")
         (workspace,) = await new.agents.workspaces("main")
         assert workspace.path == str(second.home.path / "agents" / "main" / "notes")

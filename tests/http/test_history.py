@@ -1,7 +1,10 @@
 """Lists by pages, and the journal by pages and as a stream."""
 
+from typing import get_args
+
 import pytest
 
+from holon import events
 from support.scripted_model import call, say
 
 EVENT_FIELDS = {"id", "event_seq", "ts", "agent_id", "type", "provenance", "payload"}
@@ -47,6 +50,17 @@ async def test_lists_come_in_pages_without_gap_or_repeat(api, journal):
     whole = await api("GET A/transcript")
     assert [line["text"] for line in whole] == ["Item 0", "Item 1", "Item 2"]
     assert await pages(api, "GET A/transcript") == [whole[1:], whole[:1]]
+
+
+def test_the_events_that_the_manual_promises_keep_their_payloads():
+    promised = {"message_admitted": {"message"}, "waiting": {"wait"}, "turn_started": {"turn_id"}}
+    promised |= {f"work_{how}": {"item"} for how in ("opened", "changed", "closed")}
+    promised |= {f"{noun}_changed": {noun} for noun in ("task", "timer", "ask")}
+    promised |= {"turn_ended": {"turn_id", "outcome", "usage"}, "brief_posted": {"brief"}}
+    fields = {
+        one.model_fields["type"].default: one.model_fields for one in get_args(events.AnyEvent)
+    }
+    assert {type: names & fields[type].keys() for type, names in promised.items()} == promised
 
 
 async def test_the_transcript_has_four_kinds(api, shared):

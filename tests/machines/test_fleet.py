@@ -7,7 +7,6 @@ import shutil
 import httpx
 import pytest
 
-from holon.jobs import RunCommand
 from holon_bus import layout
 from holon_bus.client import Client
 from holon_bus.codec import pack
@@ -89,9 +88,7 @@ async def test_work_waits_for_its_host_and_every_role_drains(tmp_path, server, f
             await eventually(started.exists)
             await west.drain()
             # More jobs than a scan reads one by one.
-            tasks = [
-                await holon.tasks.run("west", "Queued", RunCommand(cmd="true")) for _ in range(10)
-            ]
+            tasks = [await holon.tasks.run("west", "Queued", "true") for _ in range(10)]
             (notice,) = await eventually(holon.asks.list)
             assert notice.agent_id == "west" and "host west does not answer" in notice.text
             await run("east", "meanwhile")

@@ -23,7 +23,7 @@ async def test_a_message_is_read_in_pages(dev):
     text = "é漢😀 line\r\n" * 9000
     ref, pages, offset = message_ref(await dev.hears(text), "msg_1"), [], 0
     while offset is not None:
-        page = await dev.memory.get(ref, dev.id, offset)
+        page = await dev.memory.get(ref, dev.id, offset=offset)
         pages.append(page.text)
         offset = page.next_offset
     assert "".join(pages) == text and len(pages) > 1

@@ -186,7 +186,7 @@ async def test_a_dead_target_is_mentioned_once_delays_no_other_and_catches_up(ri
     assert rig.texts("hung") in ([], ["one"])
     release.set()
     await eventually(lambda: len(rig.texts("dead")) > courier.DEAD_AFTER + 1)
-    shown = await rig.holon.notifications.list()
+    shown = await rig.holon.internal.notifications.list()
     assert (shown[0].status, shown[0].error) == ("dead", "HTTP 503")
     (notice,) = await rig.notices()
     assert "dead: HTTP 503" in notice and "s3cret" not in notice + caplog.text + str(shown)
@@ -277,4 +277,4 @@ async def test_from_the_command_line_and_across_a_kill(holon, client, site):
     listed = holon.cli("notify", "list").stdout
     assert site.host in listed and "s3cret" not in listed + holon.log
     assert holon.json("notify", "remove", "webhook")["sent"] == 3
-    assert await client.notifications.list() == []
+    assert await client.internal.notifications.list() == []

@@ -98,7 +98,7 @@ async def test_errors_that_quote_secrets_leave_none_in_the_log(unstarted):
         401, f"Echo: planted-and-stored planted-in-env planted-token {hook}"
     )
     async with Client.connect(holon.bus_url) as client:
-        await client.notifications.add(hook, "webhook")
+        await client.internal.notifications.add(hook, "webhook")
     holon.cli("prompt", "Hello")
     await eventually(lambda: "did not reach the target" in holon.log and "Echo" in holon.log)
     written = [json.loads(line) for line in holon.log.splitlines()]

@@ -160,7 +160,7 @@ async def test_a_missing_extra_is_named(collector, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.resources", None)
     with caplog.at_level(logging.ERROR):
         await traces.run(None, None)
-    assert "holon-workbench[otel]" in caplog.text
+    assert "uv tool install '.[otel]'" in caplog.text
 
 
 def test_nothing_of_opentelemetry_is_imported_while_traces_are_off():

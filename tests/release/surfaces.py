@@ -21,13 +21,24 @@ from holon.subscriptions import Subscription
 from holon.tools import TOOLS
 from holon.views import AgentView, WorkView
 from holon.world import World
+from holon_bus.backup.archive import Manifest
+from holon_bus.client import tokens
+from holon_bus.client.internal import callbacks
+from holon_bus.client.internal.receipts import Receipt
+from holon_bus.deeds import Deed
+from holon_bus.owners import Owner
+from holon_bus.routes import Followers
+from holon_bus.standing import Opening
 from holon_gateways.cli import main as cli
 from holon_gateways.http.app import build_app
+from holon_gateways.sources.agentinbox.debts import Debt
+from holon_gateways.sources.github import looks, polling, surveys
 from release.python_api import python
 from release.shapes import OUTPUT, Member, Part
 
 STORED = (Commit, State, Input, Job, OutsideEvent, World, AgentView, WorkView)
-STORED += (Subscription, Source, Target)
+STORED += (Subscription, Source, Target, Followers, Opening, Deed, Owner, Receipt, Manifest)
+STORED += (tokens._Kept, callbacks._Callback, Debt, looks.Cursor, polling.Kept, surveys.Area)
 
 
 @functools.cache

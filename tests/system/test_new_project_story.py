@@ -11,13 +11,13 @@ from holon_bus.client import Client
 from support import watch
 from support.scripted_model import call, say
 
-REQUEST = """Help me create a personal notes website in {site}. First propose a plan, and wait for
-my confirmation. Serve a preview on port {port}. Do not publish it."""
+REQUEST = """I want a small site for my notes, in {site}. Show me a plan before you build
+anything. Serve a preview on port {port}. Do not publish it."""
 CHECK = "until test -e ../go; do sleep 0.05; done; grep -c '<h1>' index.html; echo CHECK-PASSED"
 
 
 def notes_site_model(request):
-    site = re.search(r"notes website in (\S+)\.", request.text)[1]
+    site = re.search(r"for my notes, in (\S+)\.", request.text)[1]
     port = re.search(r"preview on port (\d+)", request.text)[1]
     assert "Do not publish it." in request.text
     made = [name for name, _, _ in request.calls]

@@ -90,7 +90,7 @@ async def test_a_call_that_waited_for_a_slot_does_not_begin_after_a_pause(two):
             await client.bus.change_world(paused=True)
         await eventually(is_parked)
         assert calls == []
-        await client.agents.pause(False)
+        await client.agents.resume()
         await eventually(lambda: calls)
 
 

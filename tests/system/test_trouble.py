@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 
-from holon.jobs import RunCommand
 from holon.records import HolonError
 from holon_bus import layout
 from holon_bus.client import Client
@@ -163,7 +162,7 @@ async def test_a_deleted_agent_leaves_nothing_to_its_namesake(shared, client, ag
 async def test_a_job_for_an_absent_host_is_reported_and_runs_when_the_host_comes(holon, client):
     await client.agents.create("far", host="elsewhere")
     await client.agents.control("far", "stop")
-    task = await client.tasks.run("far", "Greet", RunCommand(cmd="echo hello"))
+    task = await client.tasks.run("far", "Greet", "echo hello")
     (ask,) = await eventually(client.asks.list)
     assert ask.agent_id == "far" and "The host elsewhere does not answer" in ask.text
     holon.add_worker("host", "--host-name", "elsewhere")

@@ -4,7 +4,6 @@ import threading
 import pytest
 from textual.events import Key
 
-from holon.jobs import RunCommand
 from holon_gateways.tui import session
 from support import watch
 from support.scripted_model import call, say
@@ -107,7 +106,7 @@ async def test_a_message_goes_where_the_composer_says(shared, workbench, client,
 
 @both_ways
 async def test_a_task_is_watched_fed_and_stopped(workbench, client, agent, way):
-    command = RunCommand(cmd="seq 30000; while read a; do echo got-$a; done", accepts_input=True)
+    command = "seq 30000; while read a; do echo got-$a; done"
     task = await client.tasks.run(agent, "Echo", command)
     async with workbench(way, agent) as user:
         await user.enters("/tasks")

@@ -24,7 +24,6 @@ from holon_bus.client.internal import Internal
 from holon_bus.client.library import Library
 from holon_bus.client.mcp import Mcp
 from holon_bus.client.memory import Memory
-from holon_bus.client.notifications import Notifications
 from holon_bus.client.runs import Runs
 from holon_bus.client.sender import Sender
 from holon_bus.client.sources import Sources
@@ -52,7 +51,6 @@ class Client:
         self.events = Events(sender)
         self.sources = Sources(sender)
         self.subscriptions = Subscriptions(sender)
-        self.notifications = Notifications(sender)
         self.tokens = Tokens(sender)
         self.history = History(sender)
         self.usage = Usages(sender)

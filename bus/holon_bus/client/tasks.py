@@ -41,9 +41,22 @@ class Tasks:
         return await self._sender.find(self._bucket, "task", id, agent_id)
 
     async def run(
-        self, agent_id: str, summary: str, command: RunCommand, *, work_item_id: str | None = None
+        self,
+        agent_id: str,
+        summary: str,
+        cmd: str,
+        *,
+        workdir: str | None = None,
+        tty: bool = False,
+        accepts_input: bool = True,
+        timeout_ms: int | None = None,
+        work_item_id: str | None = None,
     ) -> Task:
-        check_text(command.cmd)
+        """Starts a shell command on the agent's host. Its end is news for the agent."""
+        check_text(cmd)
+        command = RunCommand(
+            cmd=cmd, workdir=workdir, tty=tty, accepts_input=accepts_input, timeout_ms=timeout_ms
+        )
         agent_id = await self._sender.agent_id(agent_id)
         await self._sender.bus.room.require()
         if work_item_id:

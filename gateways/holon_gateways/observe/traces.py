@@ -93,7 +93,7 @@ def _sender() -> Send:
         return Collector().send
     except ImportError:
         text = "OTEL_* asks for traces, but OpenTelemetry is not installed."
-        hint = "Install Holon with its extra: `holon-workbench[otel]`."
+        hint = "Install Holon with its extra, in a clone: `uv tool install '.[otel]'`."
         raise HolonError("unavailable", text, hint) from None
     except ValueError as error:
         raise HolonError("invalid", f"An OTEL_* variable is wrong: {error}.") from None

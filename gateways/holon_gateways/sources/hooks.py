@@ -13,7 +13,7 @@ from holon_gateways.sources import agentinbox, intake
 from holon_gateways.sources.agentinbox import activations
 from holon_gateways.sources.delivery import Delivery
 
-_RECEIVERS: dict[Kind, Callable[[Source, Delivery], list[OutsideEvent]]] = {
+RECEIVERS: dict[Kind, Callable[[Source, Delivery], list[OutsideEvent]]] = {
     kind: import_module(f"{__package__}.{kind}").receive
     for kind in get_args(Kind)
     if kind != "nats"
@@ -23,9 +23,9 @@ _RECEIVERS: dict[Kind, Callable[[Source, Delivery], list[OutsideEvent]]] = {
 async def take(
     holon: Client, rates: intake.Rates, source: Source, delivery: Delivery
 ) -> intake.Accepted:
-    if source.kind not in _RECEIVERS:
+    if source.kind not in RECEIVERS:
         raise HolonError("not_found", f"{source.name} is a {source.kind} source, with no hook.")
-    events = _RECEIVERS[source.kind](source, delivery)
+    events = RECEIVERS[source.kind](source, delivery)
     # Only now, so that a stranger cannot use up a source's allowance.
     rates.spend(source.name, len(events) or 1)
     accepted = await intake.store(holon, events)

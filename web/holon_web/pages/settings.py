@@ -64,7 +64,7 @@ async def policy(visit: Visitor, page: PageNumber = 1) -> Response:
 @router.get("/settings/notifications")
 async def notifications(visit: Visitor) -> Response:
     visit.for_operators("Notifications")
-    targets = await visit.holon.notifications.list()
+    targets = await visit.holon.internal.notifications.list()
     return await visit.show("notifications", targets=targets, kinds=get_args(Kind))
 
 

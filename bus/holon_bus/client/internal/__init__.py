@@ -5,9 +5,9 @@ from holon_bus.client.events import EventLog
 from holon_bus.client.internal.callbacks import Callbacks
 from holon_bus.client.internal.files import Files
 from holon_bus.client.internal.health import Health
+from holon_bus.client.internal.notifications import Notifications, Targets
 from holon_bus.client.internal.overview import Overview
 from holon_bus.client.internal.receipts import Receipts
-from holon_bus.client.notifications import Targets
 from holon_bus.client.sender import Sender
 from holon_bus.client.sources import source_registry
 
@@ -20,6 +20,7 @@ class Internal:
         self.files = Files(sender)
         self.health = Health(sender)
         self.notices = Notices(bus)
+        self.notifications = Notifications(sender)
         self.overview = Overview(sender)
         self.receipts = Receipts(bus)
         self.sources = source_registry(bus)

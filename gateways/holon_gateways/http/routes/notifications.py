@@ -28,14 +28,14 @@ class AddedTarget(TargetView):
 
 @router.get(TARGETS)
 async def targets(holon: Holon, limit: Limit = 1000, cursor: Cursor = None) -> list[TargetView]:
-    return await holon.notifications.list(limit=limit, cursor=cursor)
+    return await holon.internal.notifications.list(limit=limit, cursor=cursor)
 
 
 @router.post(TARGETS, dependencies=[HAS_SECRET])
 async def add_target(holon: Holon, request: Request, body: NewTarget) -> AddedTarget:
     """An http(s) URL is a signed webhook, and any other is Apprise's. No filter means all."""
     url = body.url.strip()
-    target = await holon.notifications.add(
+    target = await holon.internal.notifications.add(
         url,
         await way_of(url, body.secret),
         name=body.name,
@@ -55,4 +55,4 @@ async def test_target(holon: Holon, gateway: This, name: str, body: Strict) -> T
 
 @router.post(TARGETS + "/{name}/remove")
 async def remove_target(holon: Holon, name: str, body: Strict) -> TargetView:
-    return await holon.notifications.remove(name)
+    return await holon.internal.notifications.remove(name)

@@ -6,7 +6,6 @@ from fastapi import APIRouter, Query
 from pydantic import Field
 
 from holon.inputs import TEN_YEARS_MS, Line
-from holon.jobs import RunCommand
 from holon.work import Task
 from holon_bus.client.tasks import TaskOutput
 from holon_gateways.http.bodies import Name, Strict
@@ -66,8 +65,7 @@ async def output(
 
 @router.post(CONTROL + "/tasks")
 async def run_task(holon: Holon, agent_id: str, body: NewTask) -> Task:
-    command = RunCommand(**body.model_dump(exclude={"summary", "work_item_id"}))
-    return await holon.tasks.run(agent_id, body.summary, command, work_item_id=body.work_item_id)
+    return await holon.tasks.run(agent_id, **dict(body))
 
 
 @router.post(CONTROL + "/tasks/{id}/input")

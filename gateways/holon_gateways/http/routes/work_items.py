@@ -20,7 +20,7 @@ class NewTodo(Todo, Strict):
     text: Line
 
 
-class Changes(WorkFields, Strict):
+class ItemChanges(WorkFields, Strict):
     todo_list: Annotated[tuple[NewTodo, ...], Field(max_length=200)] | None = None
     workspace: Name | None = None
 
@@ -30,7 +30,7 @@ class Changes(WorkFields, Strict):
         return blocker or ""
 
 
-class NewItem(Changes):
+class NewItem(ItemChanges):
     objective: Line
 
 
@@ -71,7 +71,7 @@ async def create_item(holon: Holon, agent_id: str, body: NewItem) -> WorkView:
 
 
 @router.patch(CONTROL + "/work-items/{id}")
-async def update_item(holon: Holon, agent_id: str, id: str, body: Changes) -> WorkView:
+async def update_item(holon: Holon, agent_id: str, id: str, body: ItemChanges) -> WorkView:
     return await holon.work.update(id, body, agent_id, workspace=body.workspace)
 
 
