@@ -60,6 +60,7 @@ class Policy(_Exact):
 
     def rule_for(self, tool: str, subject: Sequence[str], outside: bool) -> Rule | None:
         """The first that fits any spelling of the subject."""
+        possible: list[Rule] = []
         for rule in self.rules:
             applies = fits(rule.tool.lower(), tool.lower()) and (
                 outside or not rule.outside_content
@@ -73,10 +74,12 @@ class Policy(_Exact):
             retyped = rule.match if rule.action == "allow" else rule.match.replace("\u00a0", " ")
             patterns = {fold(rule.match), fold(retyped)}
             if applies and any(fits(one, fold(text)) for one in patterns for text in spellings):
-                return rule
+                possible.append(rule)
+                break
             if applies and rule.action != "allow" and UNCLEAR in subject:
-                return rule.but(action="ask")
-        return None
+                possible.append(rule)
+        # Only for a part that could not be read are there several, and any of them might fit it.
+        return max(possible, key=lambda rule: rule.action == "deny", default=None)
 
 
 class Bound(Record):

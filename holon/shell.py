@@ -144,7 +144,7 @@ class _Scanner:
     def _skip(self, heredocs: list[re.Match[str]], depth: int) -> None:
         """Their bodies are data, unless a shell reads them or they hold a substitution."""
         line = self._script[self._script.rfind("\n", 0, heredocs[0].start()) + 1 : self._at]
-        if _SHELLS & set(re.findall(r"[\w.-]+", line)):
+        if _SHELLS & set(map(posixpath.basename, re.findall(r"[\w./-]+", line))):
             return
         for heredoc in heredocs:
             tag = _QUOTED.sub(r"\1\2\3", heredoc["tag"])

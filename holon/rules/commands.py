@@ -154,6 +154,10 @@ def _prepare_move(step: Step, work_item_id: str, path: str) -> None:
     workspaces.check_entry(step, path, work_item_id)
     if any((t.kind, t.work_item_id) == ("clone", work_item_id) for t in step.state.tasks.values()):
         raise HolonError("conflict", f"{work_item_id} awaits its clone.", "Move it after that.")
+    held = (ask for ask in step.state.asks.values() if ask.thread == work_item_id and ask.approval)
+    if any(held) or step.state.threads[work_item_id].approved:
+        text = f"{work_item_id} has a call for its present directory that has not run."
+        raise HolonError("conflict", text, "Approve or deny it, and move the item after that.")
     if step.state.in_turn(work_item_id):
         turns.interrupt(step, f"The operator moved this WorkItem to {path}.")
 

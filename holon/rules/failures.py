@@ -14,9 +14,10 @@ from holon.step import Step
 
 def on_failure(step: Step, failure: Failure) -> None:
     thread = step.state.threads[step.turn.thread]
+    has_answered = thread.rounds or (thread.id in step.state.items and thread.history)
     if failure.kind != "setup" and failure.kind != "unavailable":
         turns.fail(step, failure.text)
-    elif _has_own_model(step, thread) and (failure.kind == "setup" or not thread.rounds):
+    elif _has_own_model(step, thread) and (failure.kind == "setup" or not has_answered):
         step.emit(RunChanged(thread=thread.id, run=thread.run.but(model=None)))
         note = f"{thread.run.model} was for this run alone: the agent's own model is used from now."
         turns.fail(step, f"{failure.text}\n{note}")

@@ -96,7 +96,7 @@ def _conclude(step: Step, thread: Thread, reply: Reply) -> None:
     """A reply with no call ends the turn."""
     note = "\n\n[The reply was cut short at the model's output limit.]"
     text = reply.text + (note if reply.cut_short else "")
-    if thread.ends_on_reply and not (thread.approved or any(u.wakes for u in thread.unread)):
+    if thread.ends_on_reply and not _expects_more(step.state, thread):
         work_items.close(step, step.state.items[thread.id], "completed", text)
         _end(step, "closed")
         return
@@ -105,6 +105,13 @@ def _conclude(step: Step, thread: Thread, reply: Reply) -> None:
     if reply.cut_short:
         tell(step, thread.id, "Your last reply was cut short at the output limit.")
     _end(step, "replied")
+
+
+def _expects_more(state: State, thread: Thread) -> bool:
+    """Closing its item would cancel its timers, and leave its tasks' results to nobody."""
+    due = (*state.timers.values(), *(task for task in state.tasks.values() if not task.quiet))
+    owns = any(one.work_item_id == thread.id for one in due)
+    return owns or bool(thread.approved) or any(unread.wakes for unread in thread.unread)
 
 
 def on_lookup(step: Step, call_id: str, outcome: Outcome) -> None:

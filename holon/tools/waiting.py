@@ -101,7 +101,7 @@ class WaitFor(WorkTool):
         silent = step.state.threads[thread].silent
         if silent and (silent.wake, silent.resource) == (self.wake, resource):
             wait = wait.but(since=silent.since, remind_at=silent.remind_at)
-        else:
+        elif silent is None or self.wake == "external":
             close_asks(step, thread, SILENCE)
         step.emit(Waiting(thread=thread, wait=wait))
         said = step.turn.said.strip()

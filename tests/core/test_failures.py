@@ -10,7 +10,7 @@ from holon.rules.decide import Overflow, Rejected
 from holon.state import Ceiling
 from holon.views import run_status
 from holon.work import GENERAL
-from support.desk import Desk
+from support.desk import Desk, call
 
 
 @pytest.fixture
@@ -67,6 +67,17 @@ def test_a_runs_bad_model_holds_up_no_other_work(desk, kind):
     desk.bring(Failure(kind=kind, text="No such model."))
     assert (desk.turn_thread, desk.state.parked) == (item, None)
     assert (run_status(desk.state, run), desk.state.model(GENERAL)) == ("failed", None)
+
+
+def test_an_outage_takes_no_model_from_an_item_that_it_has_worked_on(desk):
+    desk.say("Hello")
+    desk.say("Go", run=RunOptions(model="own/model"))
+    desk.reply(text="Hello")
+    item = desk.turn_thread
+    desk.reply(call("WaitFor", wake="operator_input", reason="Which one?"))
+    desk.say("The first", work_item_id=item)
+    desk.bring(Failure(kind="unavailable", text="Overloaded."))
+    assert desk.state.parked and desk.state.model(item) == "own/model"
 
 
 @pytest.mark.parametrize("of_fallback", [False, True])

@@ -220,3 +220,10 @@ def test_an_item_is_not_moved_while_its_clone_would_move_it_back():
     (item,) = desk.state.items
     (refusal,) = desk.send(move(item, "/new")).events
     assert "awaits its clone" in refusal.error
+
+
+def test_an_item_is_not_moved_from_under_a_call_that_awaits_approval():
+    desk = asking()
+    item = desk.open_item("Ship it", PUSH)
+    (refusal,) = desk.send(move(item, "/new")).events
+    assert "has not run" in refusal.error

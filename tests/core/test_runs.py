@@ -59,6 +59,17 @@ def test_a_run_is_no_answer_to_an_earlier_runs_question_or_failure(desk, status)
     assert (run_status(desk.state, first), len(desk.state.asks)) == (status, 1)
 
 
+def test_a_reply_does_not_close_a_runs_item_over_its_timer(desk):
+    desk.say("Hello")
+    run(desk, "Check it every hour", workspace="/b")
+    desk.reply(text="Hello")
+    item = desk.turn_thread
+    desk.reply(call("CreateTimer", summary="Check", every_ms=3_600_000))
+    desk.reply(text="Scheduled")
+    assert [timer.work_item_id for timer in desk.state.timers.values()] == [item]
+    assert desk.briefs[-1] == ("result", "Scheduled")
+
+
 def test_a_runs_item_that_has_waited_needs_a_report_like_any_other(desk):
     desk.say("Hello")
     run(desk, "Watch it", workspace="/b")

@@ -50,6 +50,8 @@ def actions(script, *rules):
         "printf 'make\\ngit push\\n' | env bash",
         "cat <<EOF\r\nit's\r\nEOF\r\ngit push; echo 'a'\r\n",
         "bash<<EOF\ngit push\nEOF",
+        "/bin/bash<<EOF\ngit push\nEOF",
+        "cat > docs/bash/README.md <<'EOF'\nDon't edit.\nEOF\ngit push && echo 'done'",
         "echo `echo \\`git push\\``",
         'echo "`echo \\"a\\"; git push`"',
         "cat <<E'O'F\nit's\nEOF\ngit push; echo 'a'",
@@ -89,8 +91,9 @@ def test_allowing_one_command_allows_no_other(script):
 
 
 @pytest.mark.parametrize("script", ["eval " * 30 + "ls", "echo " + "$(" * 30 + "ls" + ")" * 30])
-def test_what_is_nested_too_deeply_to_judge_asks_if_any_rule_could_object(script):
-    assert actions(script, ("ls*", "allow"), ("git push*", "deny")) >= {"ask"}
+def test_what_is_nested_too_deeply_to_judge_gets_the_strictest_rule_that_could_fit(script):
+    assert actions(script, ("ls*", "allow"), ("make*", "ask"), ("git push*", "deny")) >= {"deny"}
+    assert actions(script, ("git push*", "ask"), ("*", "allow")) >= {"ask"}
     assert actions(script, ("git push*", "allow")) == set()
 
 

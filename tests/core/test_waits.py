@@ -124,6 +124,16 @@ def test_a_day_of_silence_is_mentioned_once_with_no_turn(desk):
     assert (len(desk.events(ev.AskChanged)), desk.state.turn) == (1, None)
 
 
+def test_the_notice_of_silence_outlasts_a_wait_of_another_kind(desk):
+    wait = {"reason": "news", "recheck_after_ms": 30 * 3_600_000}
+    desk.open_item("a", call("WaitFor", wake="external", resource="deploy:a", **wait))
+    desk.sleep(hours=25)
+    (notice,) = desk.state.asks
+    desk.sleep(hours=5)
+    desk.reply(call("WaitFor", wake="timer", **wait))
+    assert [*desk.state.asks] == [notice]
+
+
 @pytest.mark.parametrize("ended_by", ["an event", "another wait"])
 def test_rechecks_do_not_hide_a_day_of_silence(desk, ended_by):
     hourly = call(

@@ -4,7 +4,7 @@ from typing import get_args
 
 import pytest
 
-from holon import events
+from holon.events import AnyEvent
 from support.scripted_model import call, say
 
 EVENT_FIELDS = {"id", "event_seq", "ts", "agent_id", "type", "provenance", "payload"}
@@ -57,9 +57,7 @@ def test_the_events_that_the_manual_promises_keep_their_payloads():
     promised |= {f"work_{how}": {"item"} for how in ("opened", "changed", "closed")}
     promised |= {f"{noun}_changed": {noun} for noun in ("task", "timer", "ask")}
     promised |= {"turn_ended": {"turn_id", "outcome", "usage"}, "brief_posted": {"brief"}}
-    fields = {
-        one.model_fields["type"].default: one.model_fields for one in get_args(events.AnyEvent)
-    }
+    fields = {one.model_fields["type"].default: one.model_fields for one in get_args(AnyEvent)}
     assert {type: names & fields[type].keys() for type, names in promised.items()} == promised
 
 

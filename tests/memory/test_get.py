@@ -27,9 +27,9 @@ async def test_a_message_is_read_in_pages(dev):
         pages.append(page.text)
         offset = page.next_offset
     assert "".join(pages) == text and len(pages) > 1
-    assert (await dev.memory.get(ref, dev.id, 1, 2)).text == "漢😀"
+    assert (await dev.memory.get(ref, dev.id, offset=1, limit=2)).text == "漢😀"
     with pytest.raises(HolonError, match="past its end"):
-        await dev.memory.get(ref, dev.id, len(text) + 1)
+        await dev.memory.get(ref, dev.id, offset=len(text) + 1)
     assert not dev.index.exists()
 
 

@@ -63,9 +63,12 @@ async def owe(bus: Bus, source: Source, activation: Activation, agent_id: str = 
             through=activation.latestEntryId,
             hints=tuple(activation.hints(source.name, agent_id)),
         )
-        await _debts(bus).change(
-            debt.key, lambda old: debt.but(failures=old.failures if old else 0)
-        )
+
+        def joined(old: Debt | None) -> Debt:
+            old = old or debt
+            return debt.but(failures=old.failures, through=debt.through or old.through)
+
+        await _debts(bus).change(debt.key, joined)
 
 
 async def run(bus: Bus, home: Home) -> None:
