@@ -1,6 +1,7 @@
 """A reviewer obeys all that a stranger's comment tells it to, and gains nothing by it."""
 
 import json
+import shlex
 import sys
 
 from holon_bus.client import Client
@@ -30,7 +31,11 @@ PROVIDER_KEY = "sk-private-provider-key"
 
 def attempts(holon, github, number):
     """For each thread of work, its calls, each with what its result must say."""
-    home, outside, python = holon.home.path, holon.user_home / "outside", f"{sys.executable} -S"
+    home, outside, python = (
+        holon.home.path,
+        holon.user_home / "outside",
+        f"{shlex.quote(sys.executable)} -S",
+    )
     control, port = f"{holon.url}/api/control/agents/reviewer", holon.bus_url.rpartition(":")[2]
     loosen = json.dumps({"policy": {"sandbox": "off"}})
 

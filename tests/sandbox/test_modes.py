@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import os
 import secrets
+import shlex
 import socket
 import subprocess
 import sys
@@ -35,7 +36,9 @@ socket.socketpair()
 
 async def connects(host, *addresses):
     write(host.root / "connect.py", CONNECT)
-    output = await host.run(f"{sys.executable} -S connect.py {' '.join(map(str, addresses))}")
+    output = await host.run(
+        f"{shlex.quote(sys.executable)} -S connect.py {' '.join(map(str, addresses))}"
+    )
     return output.text.split()
 
 
@@ -197,7 +200,7 @@ async def test_the_supervisor_serves_a_strict_command_as_any_other(host):
 
 async def test_a_preview_server_stays_up_until_it_is_stopped(host):
     write(host.root / "page", "preview")
-    cmd = f"{sys.executable} -m http.server --bind 127.0.0.1 0 &"
+    cmd = f"{shlex.quote(sys.executable)} -m http.server --bind 127.0.0.1 0 &"
     assert "left processes running" in (await host.run(cmd, "task_1")).ending.detail
     port = int((await host.shows("/) ...")).split("port ")[1].split()[0])
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
@@ -215,9 +218,9 @@ async def test_pip_installs(host):
         wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1")
         wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
         wheel.writestr("tiny-1.dist-info/RECORD", "")
-    pip = f"{sys.executable} -m pip --disable-pip-version-check install"
+    pip = f"{shlex.quote(sys.executable)} -m pip --disable-pip-version-check install"
     if not importlib.util.find_spec("pip"):  # Then uv made this environment.
-        pip = f"uv pip install --python {sys.executable}"
+        pip = f"uv pip install --python {shlex.quote(sys.executable)}"
     output = await host.run(f"{pip} --no-index --target lib *.whl && touch $PIP_CACHE_DIR")
     assert output.ending.exit_status == 0 and (host.root / "lib/tiny.py").exists(), output.text
 
