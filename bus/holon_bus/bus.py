@@ -25,6 +25,7 @@ from holon_bus.connection import TIMEOUT, Connection, Unreachable
 from holon_bus.deeds import Deeds
 from holon_bus.insisting import REQUEST_ID, insist
 from holon_bus.journal import Journal
+from holon_bus.numbering import Numbering
 from holon_bus.room import Room
 from holon_bus.routes import Routes
 from holon_bus.setup import set_up
@@ -74,6 +75,7 @@ class Bus:
         self.asks = Bucket(connection, codec, "asks", Ask)
         self.usage = Bucket(connection, codec, "usage", Day)
         self._world = Bucket(connection, codec, "settings", World)
+        self._numbering = Numbering(connection)
         self._read_world = SharedRead(partial(self._world.get, "current"))
         self._read_events_end = SharedRead(partial(connection.end, layout.EVENTS))
 
@@ -133,7 +135,9 @@ class Bus:
         await self.change_world(settings=settings)
 
     async def store(self, subject: str, record: BaseModel, id: str) -> tuple[int, bool]:
-        return await self.connection.append(subject, await self.codec.encode(record), id=id)
+        data = await self.codec.encode(record)
+        await self._numbering.assure()
+        return await self.connection.append(subject, data, id=id)
 
     async def send(self, agent_id: str, given: Input) -> int:
         """Put input in the lane that its origin dictates. Returns once it is on disk."""

@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import ssl
+import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -117,6 +118,15 @@ class Connection:
                 raise
             cause = self._last_error or str(error) or "no answer"
             raise failure(cause, "Check HOLON_BUS_URL and the server.") from None
+
+    async def generation(self) -> int:
+        """A number that changes with each reconnection. It waits for one that is under way."""
+        give_up = time.monotonic() + TIMEOUT
+        while self.nats.is_reconnecting or self.nats.is_connecting:
+            if time.monotonic() > give_up:
+                raise Unreachable
+            await asyncio.sleep(0.05)
+        return self.nats.generation
 
     async def close(self) -> None:
         with contextlib.suppress(TimeoutError, nats.errors.Error, OSError):
@@ -230,8 +240,8 @@ class Connection:
             if message.reply and (meta := message.metadata).sequence.consumer == len(found) + 1:
                 pairs = (message.headers or {}).items()
                 headers = "".join(f"\r\n{name}: {value}" for name, value in pairs).encode()
-                seq, time = meta.sequence.stream, meta.timestamp.isoformat()
-                found.append(Stored(message.subject, seq, message.data, headers, time))
+                seq, at = meta.sequence.stream, meta.timestamp.isoformat()
+                found.append(Stored(message.subject, seq, message.data, headers, at))
                 if len(found) < _PAGE:
                     return
             said = {} if message.reply else message.headers or {}
@@ -278,12 +288,9 @@ class Connection:
         timeout: float = TIMEOUT,
         headers: dict[str, str] | None = None,
     ) -> bytes:
+        # A request made while the bus is away would be sent late, after its caller gave up.
+        await self.generation()
         try:
-            # A request made while the bus is away would be sent late, after its caller gave up.
-            if self.nats.is_reconnecting:
-                async with asyncio.timeout(TIMEOUT):
-                    while self.nats.is_reconnecting:
-                        await asyncio.sleep(0.05)
             return (await self.nats.request(subject, data, timeout, headers=headers)).data
         except (TimeoutError, nats.errors.Error) as error:
             raise Unreachable from error

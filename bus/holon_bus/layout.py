@@ -26,6 +26,16 @@ NEWS_SUBJECT = "holon.news"
 PREVIEWS = "holon.previews"
 """Where an agent worker is asked what it would send a model."""
 
+GAPS = {
+    INBOX: "holon.in.-.gap",
+    JOURNAL: "holon.journal.-",
+    JOBS: "holon.jobs.-",
+    TIMERS: "holon.timers.-",
+    EVENTS: "holon.events.-",
+    INDEX: "holon.index.-",
+}
+"""Where a message goes that only uses up a sequence: a subject that no valid name gives."""
+
 STREAMS: dict[str, dict[str, Any]] = {
     INBOX: {
         "subjects": ["holon.in.*.*"],
@@ -40,7 +50,7 @@ STREAMS: dict[str, dict[str, Any]] = {
         "republish": {"src": "holon.journal.>", "dest": "holon.committed.>", "headers_only": True},
     },
     JOBS: {"subjects": ["holon.jobs.*"], "retention": "workqueue"},
-    TIMERS: {"subjects": [TIMERS_SUBJECT], "retention": "workqueue"},
+    TIMERS: {"subjects": [TIMERS_SUBJECT, GAPS[TIMERS]], "retention": "workqueue"},
     EVENTS: {"subjects": ["holon.events.*"], "duplicate_window": 7 * DAY * NANOSECONDS},
     INDEX: {"subjects": ["holon.index.*"]},
     NEWS: {

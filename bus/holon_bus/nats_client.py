@@ -20,6 +20,7 @@ class NatsClient(Client):
         super().__init__()
         self._answers_to, self._numbers = "", itertools.count()
         self._awaited: dict[str, asyncio.Future[Msg]] = {}
+        self.generation = 0
 
     async def request(
         self,
@@ -57,6 +58,7 @@ class NatsClient(Client):
             answer.set_result(message)
 
     async def _process_connect_init(self) -> None:
+        self.generation += 1
         try:
             await super()._process_connect_init()
             if not self.is_connected:  # nats-py takes a hang-up for a welcome.

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from holon_bus.server.ports import is_free
 from support import provider_wires as wires
 from support.system import System
 
@@ -17,7 +16,7 @@ holon config providers set deepseek --credential-source credential_profile \
 holon config set model.default "deepseek/deepseek-v4-pro"
 holon config set model.default "openai-codex/gpt-5.5"
 holon config doctor
-holon daemon start $ELSEWHERE
+holon daemon start --port 0
 holon daemon status
 holon agent create builder --template holon-developer
 holon agent list
@@ -38,8 +37,6 @@ def test_the_first_steps_lead_to_a_working_agent_with_either_provider(tmp_path):
         typed = {
             "DEEPSEEK_API_KEY": "sk-deepseek-0123456789",
             "PYTHON": sys.executable,
-            # The developer's own Holon may have the default port.
-            "ELSEWHERE": "" if is_free("127.0.0.1", 7878) else "--port 0",
         }
         script = 'holon() { "$PYTHON" -m holon_gateways.cli "$@"; }' + STEPS
         done = subprocess.run(

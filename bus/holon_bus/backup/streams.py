@@ -12,12 +12,9 @@ from holon_bus.connection import Connection, Stored
 
 BLOBS = f"OBJ_{layout.BLOBS}"
 GAP_SUBJECTS = {
-    layout.INBOX: "holon.in.-.gap",
-    layout.JOURNAL: layout.journal("-"),
-    layout.EVENTS: layout.events("-"),
-    layout.INDEX: "holon.index.-",
+    name: layout.GAPS[name] for name in (layout.INBOX, layout.JOURNAL, layout.EVENTS, layout.INDEX)
 }
-"""For the streams whose sequences other records name: a subject that no valid name gives."""
+"""For the streams whose sequences other records name."""
 _BULK_BYTES = 4 * 2**20
 _IN_FLIGHT = 500
 _PATIENCE = 120
