@@ -109,9 +109,9 @@ def _conclude(step: Step, thread: Thread, reply: Reply) -> None:
 
 def _expects_more(state: State, thread: Thread) -> bool:
     """Closing its item would cancel its timers, and leave its tasks' results to nobody."""
-    due = (*state.timers.values(), *(task for task in state.tasks.values() if not task.quiet))
-    owns = any(one.work_item_id == thread.id for one in due)
-    return owns or bool(thread.approved) or any(unread.wakes for unread in thread.unread)
+    owners = [timer.work_item_id for timer in state.timers.values()]
+    owners += [task.work_item_id for task in state.tasks.values() if not task.quiet]
+    return thread.id in owners or bool(thread.approved) or any(u.wakes for u in thread.unread)
 
 
 def on_lookup(step: Step, call_id: str, outcome: Outcome) -> None:
