@@ -73,7 +73,7 @@ class Rig:
     async def add(self, name, status=200, scheme="http", query="", **options):
         url = self.site.put(f"/{name}", status=status).replace("http", scheme) + query
         way = await sending.way_of(url, None)
-        targets = self.holon.notifications
+        targets = self.holon.internal.notifications
         return await targets.add(url, way, name=name, gateway_url="http://holon.test/", **options)
 
     async def commit(self, *held, agent="main"):

@@ -13,8 +13,8 @@ def acked(monkeypatch, connection, queue, upto):
     async def as_after_the_kill(endpoint, **body):
         if endpoint != f"CONSUMER.LIST.{queue.stream}":
             return await api(endpoint, **body)
-        config = {"filter_subject": queue.subject}
-        return {"consumers": [{"config": config, "ack_floor": {"stream_seq": upto}}]}
+        config, place = {"filter_subject": queue.subject}, {"stream_seq": upto}
+        return {"consumers": [{"config": config, "delivered": place, "ack_floor": place}]}
 
     monkeypatch.setattr(connection, "api", as_after_the_kill)
 
