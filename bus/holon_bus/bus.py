@@ -64,6 +64,7 @@ class Bus:
         self.connection = connection
         self.codec = codec = Codec(connection)
         self.journal = Journal(connection, codec)
+        self.numbering = Numbering(connection)
         self.routes = Routes(self)
         self.standing = Standing(self)
         self.room = Room(connection, self.settings)
@@ -75,7 +76,6 @@ class Bus:
         self.asks = Bucket(connection, codec, "asks", Ask)
         self.usage = Bucket(connection, codec, "usage", Day)
         self._world = Bucket(connection, codec, "settings", World)
-        self._numbering = Numbering(connection)
         self._read_world = SharedRead(partial(self._world.get, "current"))
         self._read_events_end = SharedRead(partial(connection.end, layout.EVENTS))
 
@@ -136,7 +136,7 @@ class Bus:
 
     async def store(self, subject: str, record: BaseModel, id: str) -> tuple[int, bool]:
         data = await self.codec.encode(record)
-        await self._numbering.assure()
+        await self.numbering.assure(subject)
         return await self.connection.append(subject, data, id=id)
 
     async def send(self, agent_id: str, given: Input) -> int:

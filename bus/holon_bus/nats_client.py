@@ -59,6 +59,8 @@ class NatsClient(Client):
 
     async def _process_connect_init(self) -> None:
         self.generation += 1
+        # What the last connection did not send must not reach a server that nobody has looked at.
+        self._pending, self._pending_data_size = [], 0
         try:
             await super()._process_connect_init()
             if not self.is_connected:  # nats-py takes a hang-up for a welcome.

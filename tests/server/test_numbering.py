@@ -17,6 +17,7 @@ QUEUES = {
     layout.lane("main", "tasks"): layout.DOORBELL,
     layout.jobs_queue("local").subject: layout.jobs_queue("local"),
     layout.TIMERS_SUBJECT: layout.ALARMS,
+    layout.events("ci"): layout.ROUTER,
 }
 
 
@@ -67,3 +68,15 @@ async def test_what_is_stored_next_is_numbered_on_and_delivered(
             assert not await bus.connection.subjects(queue.stream, layout.GAPS[queue.stream])
             consuming.cancel()
             await asyncio.wait([consuming])
+
+
+async def test_what_was_buffered_while_the_server_was_away_is_not_sent_late(tmp_path):
+    with BusProcess(Home(tmp_path)) as server:
+        async with Bus.connect(server.url) as bus:
+            nats, lane = bus.connection.nats, layout.lane("main", "tasks")
+            server.kill()
+            await eventually(lambda: not nats.is_connected)
+            await nats.publish(lane, b"late")
+            await asyncio.to_thread(server.start)
+            await eventually(lambda: nats.stats["reconnects"])
+            assert await bus.store(lane, Note(text="new"), "new") == (1, False)

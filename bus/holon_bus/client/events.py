@@ -137,6 +137,7 @@ class EventLog:
     async def append(self, event: OutsideEvent) -> Published:
         """For one of a batch that is `checked`, and for all of which there is room."""
         subject, data = layout.events(event.source), await self._bus.codec.encode(event)
+        await self._bus.numbering.assure(subject)
         seq, duplicate = await self._bus.connection.append(
             subject, data, id=event.key or event.id, any_subject=bool(event.key)
         )

@@ -46,5 +46,6 @@ async def _is_admitted(bus: Bus, left: Stored) -> bool:
 
 async def _is_queued_again(bus: Bus, left: Stored) -> bool:
     """A job that was done is answered from its marker."""
+    await bus.numbering.assure(left.subject)
     await bus.connection.append(left.subject, left.data, id=f"again {left.seq}")
     return True
