@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 
+import nats.errors
 import pytest
 
 from holon.config.settings import Settings
@@ -15,9 +16,10 @@ from holon_bus.local.config_files import set_setting
 from holon_bus.local.env_secrets import make_secret_paths_absolute
 from holon_bus.local.home import Home
 from holon_bus.local.known_secrets import Secrets
+from holon_bus.store import stream_setup
 from holon_bus.store.record_format import FORMAT
 from holon_bus.transport import layout
-from holon_bus.transport.connection import Connection
+from holon_bus.transport.connection import Connection, Unreachable
 from holon_gateways.http.settings_publisher import SettingsPublisher
 from support.bus import OutsideBus
 from support.waiting import eventually
@@ -67,12 +69,31 @@ async def test_a_newer_store_is_refused_untouched_and_an_older_one_is_updated(bu
     ("settings", "cause"),
     [
         ({"max_payload": 65_536}, "max_payload of 65536 bytes"),
+        ({"jetstream": {"enabled": False}}, "-js"),
         ({"accounts": {"A": {"users": [{"user": "a"}]}}, "no_auth_user": "a"}, "enable JetStream"),
     ],
 )
 async def test_an_unsuitable_server_is_refused_with_the_cause(tmp_path, settings, cause):
     with OutsideBus(tmp_path / "bus", **settings) as server:
         assert cause in await refusal(server.url)
+
+
+async def test_a_server_that_stalls_at_a_start_is_waited_for_and_not_blamed(bus, monkeypatch):
+    async def request(*args, **more):
+        if stalls:
+            raise stalls.pop()
+        return await real(*args, **more)
+
+    await bus.connection.api("STREAM.DELETE.KV_tokens")
+    real, stalls = bus.connection.nats.request, [nats.errors.TimeoutError()]
+    monkeypatch.setattr(bus.connection.nats, "request", request)
+    await stream_setup.set_up(bus.connection)
+    assert not stalls and await bus.connection.end("KV_tokens") == 0
+
+    monkeypatch.setattr(stream_setup, "ELECTION_SECONDS", 0)
+    stalls.append(nats.errors.TimeoutError())
+    with pytest.raises(Unreachable):
+        await stream_setup.set_up(bus.connection)
 
 
 async def test_a_server_that_is_too_old_is_named():

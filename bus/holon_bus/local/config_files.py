@@ -3,9 +3,7 @@
 import contextlib
 import json
 import re
-import secrets
 from collections.abc import Callable, Iterable
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -110,7 +108,7 @@ def edit_config(home: Home, change: Change, revision: str | None = None) -> None
         if _families(changed := change(document)) != families:
             _check_families(changed, "Cannot set ")
         if before.items() - _addresses(changed).items():
-            _keep_in_trash(home, CONFIG, _read(home, CONFIG))
+            _write(home.trash_path(CONFIG), _read(home, CONFIG))
         return changed
 
     _edit(home, CONFIG, checked)
@@ -123,12 +121,6 @@ def _addresses(document: Document) -> dict[str, str]:
         for name, entry in (entries.items() if isinstance(entries, dict) else ())
         if isinstance(entry, dict) and entry.get("base_url")
     }
-
-
-def _keep_in_trash(home: Home, name: str, document: Document) -> None:
-    """Save a replaced document in the trash, under a name that retention recognises."""
-    stamp = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(2)}"
-    _write(home.folder("trash") / f"{name}-{stamp}", document)
 
 
 def preview_config(home: Home, change: Change) -> Settings:
@@ -169,7 +161,7 @@ def set_profile(
             raise name_taken(f"a key named {name}")
         old = entries[name] if isinstance(entries.get(name), dict) else {}
         if old.get("material") not in (None, material):  # A provider never shows a key again.
-            _keep_in_trash(home, CREDENTIALS, {"profiles": {name: old}})
+            _write(home.trash_path(CREDENTIALS), {"profiles": {name: old}})
         entry = {**old, "kind": kind, "material": material}
         return {**document, "profiles": {**entries, name: entry}}
 

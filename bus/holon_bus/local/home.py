@@ -7,6 +7,7 @@ import re
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 
 from holon_bus.local.atomic_writes_and_locks import make_folder, replacing
@@ -39,6 +40,11 @@ class Home:
 
     def agent_home(self, agent_id: str) -> Path:
         return self.folder("agents", agent_id)
+
+    def trash_path(self, name: str) -> Path:
+        """Return a free path in the trash. Retention reads the entry's age from its name."""
+        stamp = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(2)}"
+        return self.folder("trash").resolve() / f"{name}-{stamp}"
 
     def secret(self, name: str, make: Callable[[], str] = lambda: secrets.token_hex(24)) -> str:
         """Return the secret in the file `name`, which is created once even if processes race."""

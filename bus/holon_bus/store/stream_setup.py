@@ -12,6 +12,7 @@ import time
 from typing import Any, Literal, NamedTuple
 
 from nats.aio.msg import Msg
+from nats.errors import NoRespondersError
 
 from holon.domain.records import HolonError
 from holon_bus.store.codec import SPILL_BYTES
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 SMALLEST_PAYLOAD = 2 * SPILL_BYTES
 REPLICAS = "HOLON_BUS_REPLICAS"
 ELECTION_SECONDS = 45
-"""How long a cluster is given to find its leaders and peers."""
+"""How long a cluster is given to find its leaders and peers, and a stalled server to answer."""
 _NO_JETSTREAM, _NOT_CLUSTERED, _NO_PEERS = (10039, 10076), 10074, (10005, 10023)
 _TRANSIENT = (10004, 10008, 10058, 10059, 10118, *_NO_PEERS)
 """Error codes of an election, a server that is down, or a concurrent creation of a stream."""
@@ -47,11 +48,11 @@ async def set_up(connection: Connection) -> None:
         try:
             return await _bring_up_to_date(connection)
         except HolonError as error:
-            transient = isinstance(error, Unreachable) or _number(error) in _TRANSIENT
-            if not (transient and connection.in_cluster) or time.monotonic() > give_up:
+            if not _may_pass(error, connection.in_cluster) or time.monotonic() > give_up:
                 raise _explained(error, connection.in_cluster) from None
             if not logged:
-                log.warning("Waiting for the cluster. %s", error.error)
+                what = "cluster" if connection.in_cluster else "bus"
+                log.warning("Waiting for the %s. %s", what, error.error)
             logged = True
         await asyncio.sleep(0.25)
 
@@ -158,14 +159,24 @@ def _check_stream(name: str, config: Config) -> None:
             raise HolonError("conflict", text, hint)
 
 
+def _may_pass(error: HolonError, in_cluster: bool) -> bool:
+    if in_cluster:
+        return isinstance(error, Unreachable) or _number(error) in _TRANSIENT
+    return isinstance(error, Unreachable) and not _has_no_responders(error)
+
+
+def _has_no_responders(error: HolonError) -> bool:
+    return isinstance(error.__cause__, NoRespondersError)
+
+
 def _explained(error: HolonError, in_cluster: bool) -> HolonError:
-    if _number(error) in _NO_JETSTREAM or (isinstance(error, Unreachable) and not in_cluster):
+    if _number(error) in _NO_JETSTREAM or (_has_no_responders(error) and not in_cluster):
         hint = "Start the server with -js, and enable JetStream for this account."
         return HolonError("unavailable", "JetStream does not answer.", hint)
     if _number(error) in _NO_PEERS and in_cluster:
         hint = f"New streams need three servers with JetStream and room. Or set {REPLICAS}."
         return HolonError("unavailable", error.error, hint)
-    if in_cluster and (isinstance(error, Unreachable) or _number(error) in _TRANSIENT):
+    if in_cluster and _may_pass(error, in_cluster):
         hint = "Check that most of its servers are up, and that they run JetStream."
         return HolonError("unavailable", f"The cluster is not ready. {error.error}", hint)
     return error

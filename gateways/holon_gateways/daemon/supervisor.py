@@ -90,12 +90,12 @@ class Supervisor:
         self._server = prepare_server(home, launch.server_binary) if launch.server_binary else None
         self._bus_url = self._server.url if self._server else str(self._options.outside_bus)
         # It holds the connection to the process that has imported litellm, while there is one.
-        self._store = DescriptorStore()
+        self._descriptor_store = DescriptorStore()
         self._role_command = launch.role_command
         self._standby: Standby | None = None
         self._standby_due = 0.0
         spec = partial(role_spec, role_command=launch.role_command, listener=listener.fileno())
-        spec = partial(spec, store=self._store.descriptors)
+        spec = partial(spec, store=self._descriptor_store.descriptors)
         self._role_specs = [
             spec(home, role, self._bus_url, self._options, *flags, "--supervised")
             for role, flags in processes.ROLES.items()
@@ -184,9 +184,9 @@ class Supervisor:
 
     def _keep_standby(self) -> None:
         """Have a standby while models are in use. At rest no work waits, and it costs 70 MB."""
-        if self._standby and (self._store.is_empty or self._standby.has_ended):
+        if self._standby and (self._descriptor_store.is_empty or self._standby.has_ended):
             self._end_standby()
-        if self._standby or self._store.is_empty or time.monotonic() < self._standby_due:
+        if self._standby or self._descriptor_store.is_empty or time.monotonic() < self._standby_due:
             return
         self._standby_due = time.monotonic() + START_SECONDS  # In case it ends by itself.
         inherited = [number for spec in self._role_specs for number in spec.descriptors]

@@ -96,7 +96,8 @@ def put_blob(objects: Path, data: bytes, durable: bool = True) -> str:
     if not (path := objects / name[:2] / name[2:]).exists():
         if durable:
             make_folder(path.parent)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
         write_private(path, zlib.compress(b"blob %d\0%s" % (len(data), data), 1), durable=durable)
     return name
 

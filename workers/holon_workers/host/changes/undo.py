@@ -5,9 +5,7 @@ The step is stored as a draft before any file is written, so a repeat of the job
 
 import contextlib
 import os
-import secrets
 import time
-from datetime import UTC, datetime
 from pathlib import Path
 
 from holon.domain.records import HolonError, derive_id
@@ -74,8 +72,7 @@ def _copy_to_trash(
     context: JobContext, job: ReviewJob, store: ObjectStore, files: dict[Path, Version]
 ) -> Path:
     """Keep plain copies of files that may hold someone else's edit, as a redo can be refused."""
-    stamp = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(2)}"
-    folder = context.home.folder("trash", f"undo-{job.work_item_id}-{stamp}")
+    make_folder(folder := context.home.trash_path(f"undo-{job.work_item_id}"), 0o700)
     contents = store.read(files.values())
     for file, version in files.items():
         make_folder((copy := folder / file.relative_to("/")).parent)

@@ -8,7 +8,6 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from pathlib import Path
 
 from holon.domain.records import HolonError
@@ -96,8 +95,7 @@ def put(home: Home, staged: Path, target: Path) -> Path | None:
 
 def discard(home: Home, path: Path) -> Path:
     """Move a file, folder or link to the home's trash/, and return its new path."""
-    stamp = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(2)}"
-    _move(path, discarded := home.folder("trash").resolve() / f"{path.name}-{stamp}")
+    _move(path, discarded := home.trash_path(path.name))
     sync_all([discarded.parent])
     no_symlinks.sync(path.parent)
     return discarded
