@@ -8,6 +8,7 @@ import time
 
 from chaos import partitions
 from chaos.ledger import Fault, agent_names
+from chaos.senders import LOOK_SECONDS
 from holon.domain.records import HolonError
 from holon.protocol.jobs import FindDirectory, Read
 from holon_bus.transport import layout
@@ -118,6 +119,8 @@ class Faults:
 
     def _is_starved(self):
         """Faults that come faster than a busy machine recovers would stop all work for good."""
+        if time.monotonic() < self._ledger.item_starved_at + 1.2 * LOOK_SECONDS:
+            return True
         since, silent = time.monotonic() - STARVED_SECONDS, set(agent_names(self._options))
         for call in reversed(self._ledger.calls):
             if call.received < since or not silent:

@@ -1,9 +1,11 @@
 """What the run itself saw, apart from anything that Holon says of it. Times are monotonic."""
 
 import math
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 
+ITEM_STARVED_SECONDS = 45
 GENERAL = "general"
 CONNECTIONS = ("connect", "block")
 """The orders whose command makes a connection, which the operator allows or denies."""
@@ -112,8 +114,14 @@ class Ledger:
     stalls: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     longest_wait: float = 0
+    item_starved_at: float = -math.inf
+    """When an item with work due was last found to have been silent for long."""
     counts: Counter = field(default_factory=Counter)
     """Things that are allowed, but worth knowing."""
+
+    def note_silence(self, seconds):
+        if seconds > ITEM_STARVED_SECONDS:
+            self.item_starved_at = time.monotonic()
 
     def dues(self):
         """Who had work due, from when until when: a call that was cut off, or an unread prompt."""

@@ -163,9 +163,12 @@ def _end_once(task):
 
 
 async def _watch(fleet, senders, ledger, memory):
-    began, next_word = time.monotonic(), PROGRESS_SECONDS
+    began, next_word, stalls_said = time.monotonic(), PROGRESS_SECONDS, 0
     while True:
         await asyncio.sleep(1)
+        for stall in ledger.stalls[stalls_said:]:
+            _say(stall)
+        stalls_said = len(ledger.stalls)
         for member in fleet.members:
             if megabytes := member.megabytes():
                 memory[member.name + " (spared)" * member.spared].append((member.born, megabytes))

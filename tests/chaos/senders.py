@@ -255,6 +255,7 @@ class Senders:
                     await model.changed[agent].wait()
             # Calls for the agent's other items must not hide that this one has stalled.
             silence = time.monotonic() - max(excused, model.last_called[item.opening.talk])
+            self._ledger.note_silence(silence)
             before, view = view, await self._view(item) if silence > LOOK_SECONDS else None
             if view and is_excused(view, before):
                 excused = time.monotonic()
@@ -290,6 +291,7 @@ class Senders:
             if holds(view):
                 return view
             excused = time.monotonic() if is_excused(view, before) else excused
+            self._ledger.note_silence(time.monotonic() - excused)
         name = f"{item.opening.talk} ({item.id} of {item.opening.agent})"
         raise self._stalled(f"{name} has not {what}: it is {view['activity']}")
 
