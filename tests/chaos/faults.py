@@ -8,7 +8,6 @@ import time
 
 from chaos import partitions
 from chaos.ledger import Fault, agent_names
-from chaos.senders import LOOK_SECONDS
 from holon.domain.records import HolonError
 from holon.protocol.jobs import FindDirectory, Read
 from holon_bus.transport import layout
@@ -119,7 +118,7 @@ class Faults:
 
     def _is_starved(self):
         """Faults that come faster than a busy machine recovers would stop all work for good."""
-        if time.monotonic() < self._ledger.item_starved_at + 1.2 * LOOK_SECONDS:
+        if time.monotonic() < self._ledger.pause_until:
             return True
         since, silent = time.monotonic() - STARVED_SECONDS, set(agent_names(self._options))
         for call in reversed(self._ledger.calls):

@@ -5,7 +5,8 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-ITEM_STARVED_SECONDS = 45
+ITEM_STARVED_SECONDS, PAUSE_SECONDS = 45, 12
+"""The pause outlasts the time between two looks at an item."""
 GENERAL = "general"
 CONNECTIONS = ("connect", "block")
 """The orders whose command makes a connection, which the operator allows or denies."""
@@ -114,14 +115,14 @@ class Ledger:
     stalls: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     longest_wait: float = 0
-    item_starved_at: float = -math.inf
-    """When an item with work due was last found to have been silent for long."""
+    pause_until: float = 0
+    """No fault begins before then, since an item with work due has been silent for long."""
     counts: Counter = field(default_factory=Counter)
     """Things that are allowed, but worth knowing."""
 
     def note_silence(self, seconds):
         if seconds > ITEM_STARVED_SECONDS:
-            self.item_starved_at = time.monotonic()
+            self.pause_until = time.monotonic() + PAUSE_SECONDS
 
     def dues(self):
         """Who had work due, from when until when: a call that was cut off, or an unread prompt."""
