@@ -18,7 +18,7 @@ from holon_bus.store.codec import Codec, Undecodable
 from holon_bus.transport import layout
 from holon_bus.transport.connection import Unreachable
 from holon_workers.agent import bus_lookups
-from holon_workers.agent.committer import CommitCache
+from holon_workers.agent.commit_cache import CommitCache
 from holon_workers.background import event_router
 from holon_workers.background.retention import Retention
 from support.desk import call

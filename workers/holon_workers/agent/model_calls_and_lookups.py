@@ -25,7 +25,7 @@ from holon_bus.local.home import Home
 from holon_bus.transport.connection import Unreachable
 from holon_workers.agent import bus_lookups, engine_prompts, work_item_dependencies
 from holon_workers.agent.budget_reservations import Reservations
-from holon_workers.agent.committer import MissingCommit
+from holon_workers.agent.commit_cache import MissingCommit
 from holon_workers.agent.image_tools import image_tool
 from holon_workers.agent.request_builder import RequestBuilder, prompt_file
 from holon_workers.models.client import Models

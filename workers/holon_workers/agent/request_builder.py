@@ -49,7 +49,7 @@ from holon.tools.files import ReadFile
 from holon_bus.bus import Bus, now
 from holon_bus.local.plugins import installed_tools
 from holon_bus.store.codec import R, Undecodable
-from holon_workers.agent.committer import CommitCache
+from holon_workers.agent.commit_cache import CommitCache
 from holon_workers.models.client import Models
 
 POLICY_BYTES = 3000
