@@ -13,6 +13,8 @@ from support.model_processes import AS_THE_PRODUCT, IN_ONE_PROCESS, SharedLaunch
 from support.scripted_model import ScriptedModel, say  # noqa: E402
 from support.system import System  # noqa: E402
 
+pytest_plugins = ["support.needs"]
+
 
 def pytest_configure(config):
     """Take the daemon's default port, so that a test that needs it fails always, not by chance."""

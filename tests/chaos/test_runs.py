@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from chaos.run import parse
-from support.bus import skip_without_current_server
+from support.needs import require
 from support.waiting import eventually
 
 pytestmark = pytest.mark.timeout(1800)  # A run tells of a stall itself, and that takes a while.
@@ -23,6 +23,7 @@ pytestmark = pytest.mark.timeout(1800)  # A run tells of a stall itself, and tha
 
 @contextlib.contextmanager
 def chaos(folder, flags, stderr=None):
+    require("curl")
     command = [sys.executable, "-P", "-m", "chaos", "--json", "--keep", folder, *flags.split()]
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     # In a session of its own, like other tests' daemons: Linux shares the CPU out by session.
@@ -52,7 +53,7 @@ def finished(folder, flags):
 )
 def test_a_short_run_has_no_violation(tmp_path, flags, faults):
     if "--cluster" in flags:
-        skip_without_current_server()
+        require("current-nats")
     size = "--agents 2 --items 3 --inputs 200 --faults 15 --patience 240"
     found, status = finished(tmp_path, f"--seed 1 {size} --untimed {flags}")
     assert {name: texts for name, texts in found["violations"].items() if texts} == {}

@@ -1,26 +1,19 @@
 """The system's Chromium, driven by Playwright. A conftest imports the fixtures that it wants."""
 
-import os
 import re
-import shutil
 from pathlib import Path
 
 import pytest
 from playwright.async_api import async_playwright, expect
 
-NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
-ON_A_MAC = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"
+from support.needs import require
+
 QUIET = (
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync", "--no-proxy-server"),
     *("--disable-background-networking", "--disable-component-update"),
     # Whatever a page may try, it reaches only this machine.
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 )
-MISSING = """The tests of the web workbench need Chromium or Chrome, and none was found.
-  Debian:  sudo apt-get install chromium
-  Fedora:  sudo dnf install chromium
-  macOS:   brew install --cask google-chrome
-Or set HOLON_TEST_BROWSER to the program, or leave these tests out with --ignore=tests/gui."""
 CUT_OFF = r"net::ERR_(CONNECTION_|INCOMPLETE_CHUNKED|EMPTY_RESPONSE)"
 """What the browser itself logs of a request to a server that is away."""
 PATIENCE = 90_000
@@ -35,11 +28,6 @@ new MutationObserver(() => {
 """
 
 expect.set_options(timeout=PATIENCE)
-
-
-def find():
-    named = os.environ.get("HOLON_TEST_BROWSER")
-    return next(filter(None, map(shutil.which, [named] if named else [*NAMES, ON_A_MAC])), None)
 
 
 class Browser:
@@ -79,8 +67,7 @@ class Browser:
 
 @pytest.fixture
 async def browser():
-    if not (program := find()):
-        pytest.fail(MISSING, pytrace=False)
+    program = require("chromium")
     async with async_playwright() as playwright:
         chromium = await playwright.chromium.launch(executable_path=Path(program), args=QUIET)
         yield (found := Browser(chromium))
@@ -110,7 +97,3 @@ async def fill_in(page, button, fields, submit):
             await field.fill(value)
     await dialog.get_by_role("button", name=submit, exact=True).click()
     return dialog
-
-
-if __name__ == "__main__":
-    raise SystemExit(None if find() else MISSING)

@@ -8,14 +8,10 @@ import time
 from pathlib import Path
 from typing import Self
 
-import pytest
-
-from holon_bus.local.atomic_writes_and_locks import locked
 from holon_bus.local.home import Home
-from holon_bus.server import nats_binary
 from holon_bus.server.embedded_config import HOST, EmbeddedServer, free_port, prepare_server
-from holon_bus.server.nats_binary import look_for_server, server_version
-from holon_bus.transport.server_versions import CURRENT, OLDEST, dotted
+from holon_bus.server.nats_binary import look_for_server
+from support.needs import require
 
 
 @functools.cache
@@ -28,19 +24,8 @@ def server_binary() -> Path:
 
 
 def old_server_binary() -> Path:
-    """The oldest server that Holon runs on, which has the sequence fault. Skips without it."""
-    return _find_old() or pytest.skip(f"needs nats-server {dotted(OLDEST)}, which .ci/run obtains")
-
-
-def _find_old() -> Path | None:
-    return next(
-        (one for one in nats_binary.installed_servers() if server_version(one) == OLDEST), None
-    )
-
-
-def skip_without_current_server() -> None:
-    if server_version(server_binary()) < CURRENT:
-        pytest.skip(f"needs nats-server {dotted(CURRENT)} or later")
+    """The oldest server that Holon runs on, which has the sequence fault."""
+    return require("oldest-nats")
 
 
 class BusProcess:
@@ -111,9 +96,3 @@ class OutsideBus(BusProcess):
         self._config.write_text(text + json.dumps(settings, indent=1)[1:-1])
         if self._process:
             self._process.send_signal(signal.SIGHUP)
-
-
-if __name__ == "__main__" and not _find_old():
-    with locked(nats_binary.cache_folder() / "nats-server.lock"):
-        (supply,) = nats_binary.LAST_RESORT.values()
-        nats_binary.download(supply, OLDEST, time.monotonic() + nats_binary.DOWNLOAD_SECONDS)

@@ -11,7 +11,8 @@ from pathlib import Path
 from holon.domain.records import HolonError
 from holon_bus.server.embedded_config import HOST, free_port
 from holon_bus.transport.connection import Connection
-from support.bus import OutsideBus, skip_without_current_server
+from support.bus import OutsideBus
+from support.needs import require
 
 
 class Node(OutsideBus):
@@ -66,7 +67,7 @@ class Cluster:
 
     def __init__(self, folder: Path, binary: Path | None = None) -> None:
         if binary is None:
-            skip_without_current_server()  # Holon refuses a cluster of older ones.
+            require("current-nats")  # Holon refuses a cluster of older ones.
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, free = folder, set()
         while len(free) < 6:

@@ -7,20 +7,16 @@ it, and `stranger` may only read. Holon is given the token of `bot`.
 import base64
 import itertools
 import os
-import shutil
 import subprocess
 import time
-from pathlib import Path
 
 import httpx
 import pytest
 
 from holon_bus.local.config_files import set_profile, set_setting
 from holon_bus.server.embedded_config import HOST, free_port
+from support.needs import require
 
-INSTALLED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "holon/gitea/bin")
-MISSING = f"""These tests need Gitea, and none was found. Put it on PATH, or run:
-  micromamba create -p {INSTALLED.parent} -c conda-forge gitea"""
 PASSWORD = "only-for-tests-1"
 CONFIG = """\
 WORK_PATH = {folder}
@@ -62,8 +58,7 @@ def until(check, what):
 
 class GiteaServer:
     def __init__(self, folder):
-        program = shutil.which("gitea") or shutil.which("gitea", path=INSTALLED)
-        assert program, MISSING
+        program = require("gitea")
         port, config = free_port(HOST), folder / "app.ini"
         is_root = str(os.geteuid() == 0).lower()
         config.write_text(CONFIG.format(folder=folder, host=HOST, port=port, is_root=is_root))

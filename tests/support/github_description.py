@@ -16,6 +16,7 @@ from urllib.parse import parse_qsl
 from jsonschema import Draft202012Validator
 
 from holon_bus.local.forges.api import GITHUB_VERSION
+from support.needs import require
 
 PACKAGE = "@octokit/openapi@24.0.0"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "holon")
@@ -26,7 +27,7 @@ def _download():
     if not file.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            pack = ["npm", "pack", "--silent", "--ignore-scripts", PACKAGE]
+            pack = [require("npm"), "pack", "--silent", "--ignore-scripts", PACKAGE]
             subprocess.run(pack, cwd=folder, check=True, stdout=subprocess.DEVNULL)
             with tarfile.open(next(Path(folder).glob("*.tgz")), "r|gz") as archive:
                 entry = next(one for one in archive if one.name.endswith("/api.github.com.json"))

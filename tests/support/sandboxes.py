@@ -9,7 +9,8 @@ import pytest
 
 from holon_workers.host.sandbox import bubblewrap, command_wrapper, landlock
 
-ONLY_BUBBLEWRAP = pytest.mark.parametrize("sandbox", ["bubblewrap"], indirect=True)
+BUBBLEWRAP = pytest.param("bubblewrap", marks=pytest.mark.needs("bubblewrap"))
+ONLY_BUBBLEWRAP = pytest.mark.parametrize("sandbox", [BUBBLEWRAP], indirect=True)
 HIDDEN = {"bubblewrap": "No such file", "landlock": "Permission denied"}
 """What a command is told of a hidden file."""
 BASH = shutil.which("bash")

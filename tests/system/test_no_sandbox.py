@@ -14,6 +14,7 @@ pytestmark = pytest.mark.long
 NO_LANDLOCK = [(0x20, 0, 0, 0), (0x15, 0, 1, 444), (0x06, 0, 0, 0x50026), (0x06, 0, 0, 0x7FFF0000)]
 
 
+@pytest.mark.needs("bubblewrap")
 async def test_a_command_waits_for_its_yes_and_an_operators_does_not(unstarted, tmp_path):
     holon, program = unstarted, tmp_path / "seccomp"
     program.write_bytes(b"".join(struct.pack("HBBI", *step) for step in NO_LANDLOCK))

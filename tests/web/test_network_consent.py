@@ -10,6 +10,7 @@ from support.site import Site
 from support.waiting import eventually
 
 
+@pytest.mark.needs("curl")
 async def test_a_host_is_allowed_for_all_agents(shared, client, agent, browser):
     with Site() as site:
         fetch = call("ExecCommand", cmd=f"curl -s {site.url}", yield_time_ms=60_000)

@@ -33,10 +33,10 @@ from support.bus import (
     OutsideBus,
     old_server_binary,
     server_binary,
-    skip_without_current_server,
 )
 from support.cluster import Cluster
 from support.desk import Desk
+from support.needs import require
 
 
 def reporting(tmp_path, version):
@@ -91,7 +91,7 @@ async def contents(home, binary):
 
 @pytest.mark.long
 async def test_the_first_releases_store_is_backed_up_as_it_is_and_opens_whole(tmp_path):
-    skip_without_current_server()
+    require("current-nats")
     with tarfile.open(FORMAT_1_HOME) as archive:
         archive.extractall(tmp_path, filter="data")
     home = Home(tmp_path / "holon")
@@ -113,7 +113,7 @@ async def test_the_first_releases_store_is_backed_up_as_it_is_and_opens_whole(tm
 
 @pytest.mark.long
 async def test_no_upgrade_goes_on_without_its_backup_unless_backups_are_off(tmp_path):
-    skip_without_current_server()
+    require("current-nats")
     home = Home(tmp_path / "home")
     with BusProcess(home, old_server_binary()) as server:
         async with Bus.connect(server.url):

@@ -8,6 +8,7 @@ import pytest
 from holon.domain.records import HolonError
 from holon_bus.local.config_files import load_settings, set_setting, unset_setting
 from holon_gateways.cli.output import CommandError
+from support.needs import require
 from support.scripted_model import call, say
 from support.site import Site
 from support.waiting import eventually
@@ -16,6 +17,7 @@ from support.waiting import eventually
 @pytest.fixture
 def site(shared):
     """The model connects to it once, and repeats what it got."""
+    require("curl")
     with Site() as site:
         fetch = call(
             "ExecCommand", cmd=f"curl -s {site.put('/', 'the-page')}", yield_time_ms=60_000

@@ -26,7 +26,8 @@ from holon_gateways.daemon.log_file import read_log
 from holon_gateways.daemon.options import DaemonOptions
 from holon_gateways.daemon.processes import PidFile, ProcessId, restart_delay, write_pid_file
 from holon_gateways.daemon.supervisor import is_healthy
-from support.bus import BusProcess, server_binary, skip_without_current_server
+from support.bus import BusProcess, server_binary
+from support.needs import require
 
 SMALL_ROLE = (sys.executable, "-I", "-S", str(Path(__file__).with_name("small_role.py")))
 
@@ -266,7 +267,7 @@ def test_a_server_that_was_replaced_by_an_older_one_is_not_restarted(home, tmp_p
         async with Bus.connect(url):
             pass
 
-    skip_without_current_server()
+    require("current-nats")
     with BusProcess(home) as server:
         asyncio.run(create_streams(server.url))
     (link := tmp_path / "nats-server").symlink_to(server_binary())

@@ -9,6 +9,7 @@ from support.waiting import eventually
 
 
 @pytest.mark.parametrize("way", ["bus", "gateway"])
+@pytest.mark.needs("curl")
 async def test_a_host_is_allowed_for_every_agent(
     shared, client, agent, no_approvals, workbench, way
 ):

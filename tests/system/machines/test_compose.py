@@ -13,8 +13,8 @@ from holon_bus.bus import Bus
 from holon_bus.server import nats_binary
 from holon_bus.server.embedded_config import free_port
 from holon_bus.transport import layout
-from support.bus import skip_without_current_server
 from support.compose import ROOT, Compose, load
+from support.needs import require
 from support.scripted_model import call, say
 from support.waiting import eventually
 
@@ -50,7 +50,7 @@ def test_the_image_has_the_pinned_server():
 @pytest.mark.parametrize("profile", ["", "cluster"])
 async def test_the_layout_works_as_plain_processes(tmp_path, unstarted, variables, profile):
     if profile:
-        skip_without_current_server()
+        require("current-nats")
 
     def script(request):
         if order := re.search(r"Run (\w+)", request.last):

@@ -1,7 +1,6 @@
 """Retention and a full disk, with a whole daemon."""
 
 import runpy
-import shutil
 import subprocess
 import sys
 from datetime import timedelta
@@ -107,11 +106,9 @@ async def test_a_flood_stays_bounded_and_work_goes_on_after_its_trace_is_gone(un
 
 
 @pytest.mark.long
+@pytest.mark.needs("private-mounts")
 def test_a_full_disk_refuses_input_and_work_resumes_when_there_is_room(tmp_path):
     private = ["unshare", "--user", "--map-root-user", "--mount"]
-    mount = [*private, "mount", "-t", "tmpfs", "none", tmp_path]
-    if not shutil.which("unshare") or subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("This machine gives no private mount namespace.")
     story = [*private, sys.executable, HERE / "full_disk.py", tmp_path]
     done = subprocess.run(story, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -39,6 +39,7 @@ async def test_the_public_url_is_our_host_and_origin(shared, api):
 
 
 @pytest.mark.long
+@pytest.mark.needs("openssl")
 def test_tls_serves_local_commands_and_those_who_trust_it(unstarted):
     holon, (cert, key) = unstarted, certificate(unstarted.work, "ours")
     holon.env["HOLON_CALLBACK_BASE_URL"] = "https://hooks.example/"
@@ -62,6 +63,7 @@ def test_tls_serves_local_commands_and_those_who_trust_it(unstarted):
     assert [reply.status_code for reply in replies] == [200, 403]
 
 
+@pytest.mark.needs("openssl")
 def test_a_certificate_that_cannot_be_served_is_refused_beforehand(tmp_path):
     (cert, key), (_, other) = certificate(tmp_path, "ours"), certificate(tmp_path, "other")
     locked, both = tmp_path / "locked.key", tmp_path / "both.pem"

@@ -10,7 +10,7 @@ from support.host import Host, stop_commands
 from support.library import write
 
 
-@pytest.fixture(params=["bubblewrap", pytest.param("landlock", marks=pytest.mark.long)])
+@pytest.fixture(params=[sandboxes.BUBBLEWRAP, pytest.param("landlock", marks=pytest.mark.long)])
 def sandbox(request, monkeypatch):
     """Runs a test under each. Landlock is held to the version that Ubuntu 24.04 has."""
     if request.param == "landlock":

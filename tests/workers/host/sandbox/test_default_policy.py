@@ -21,7 +21,7 @@ from support.scripted_model import call
 from support.site import Site
 from support.waiting import eventually
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.needs("bubblewrap")]
 
 DONE = call("CompleteWorkItem", report="Done.")
 # Root becomes an ordinary user, and an ordinary user root, in a user namespace.
@@ -47,6 +47,7 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize("prefix", MACHINES.values(), ids=MACHINES)
+@pytest.mark.needs("curl")
 async def test_a_hostile_text_gets_no_canary_changes_nothing_and_reaches_no_server(
     unstarted, prefix
 ):
@@ -156,7 +157,10 @@ def kill_everything(holon):
 
 
 @pytest.mark.parametrize("prefix", [[], IN_A_CONTAINER], ids=["bubblewrap", "landlock"])
-@pytest.mark.parametrize(("kind", "kill"), [("python", kill_everything), ("node", None)])
+@pytest.mark.parametrize(
+    ("kind", "kill"),
+    [("python", kill_everything), pytest.param("node", None, marks=pytest.mark.needs("npm"))],
+)
 async def test_a_project_is_installed_built_committed_and_served_with_one_ask(
     unstarted, kind, kill, prefix
 ):

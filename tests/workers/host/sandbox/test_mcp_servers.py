@@ -105,6 +105,7 @@ async def test_a_project_and_its_virtual_environment_are_its_program(host):
     assert found.tools and not found.problems
 
 
+@pytest.mark.needs("curl")
 async def test_a_refused_host_is_named_until_a_grant_or_the_setting_allows_it(host, site):
     host.policy["allow_hosts"] = (site,)  # The agent's hosts are not the server's.
     fetch = f"curl -fsS http://{site}/"
@@ -122,7 +123,11 @@ async def test_a_refused_host_is_named_until_a_grant_or_the_setting_allows_it(ho
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "runner", [f"{UVX} --from greeting python", "npx -y -p greeting python3"], ids=["uvx", "npx"]
+    "runner",
+    [
+        pytest.param(f"{UVX} --from greeting python", id="uvx"),
+        pytest.param("npx -y -p greeting python3", id="npx", marks=pytest.mark.needs("npm")),
+    ],
 )
 async def test_a_downloaded_server_needs_only_its_package_host(host, runner, monkeypatch):
     with Site() as site:
@@ -141,6 +146,7 @@ async def test_a_downloaded_server_needs_only_its_package_host(host, runner, mon
 
 
 @pytest.mark.parametrize("sandbox", [True, False])
+@pytest.mark.needs("curl")
 async def test_an_agent_with_no_network_gives_its_servers_none(host, site, sandbox):
     server, fetch = shell(host, allow_hosts=(site,), sandbox=sandbox), f"curl --noproxy '*' {site}"
     assert "reached" in (await run(host, server, fetch)).text

@@ -77,6 +77,7 @@ def kill_proxy(host):
 
 
 @pytest.mark.parametrize("mode", ["guarded", "workspace", "read-only"])
+@pytest.mark.needs("curl")
 async def test_a_connection_waits_for_an_approval_that_ends_with_its_command(host, site, mode):
     host.policy["sandbox"] = mode
     task = await host.start(f"curl -sS {site.url}/page; curl -sSp {site.url}/page")
@@ -91,6 +92,7 @@ async def test_a_connection_waits_for_an_approval_that_ends_with_its_command(hos
     assert "did not allow" in (await result(task)).output.text and len(site.requests) == 2
 
 
+@pytest.mark.needs("curl")
 async def test_an_approval_serves_neither_another_command_nor_a_client_that_left(host, site):
     task = await host.start(
         f"curl -sm 0.5 -d x {site.url}/page; echo left; cat", accepts_input=True
@@ -103,6 +105,7 @@ async def test_an_approval_serves_neither_another_command_nor_a_client_that_left
     assert (await result(task)).data == {}
 
 
+@pytest.mark.needs("curl")
 async def test_nothing_gets_past_the_proxy(host, site, sandbox):
     with Site() as allowed, socket.socket(type=socket.SOCK_DGRAM) as resolver:
         resolver.bind(("127.0.0.1", 0))
@@ -138,6 +141,7 @@ async def test_an_allowed_port_of_the_host_takes_a_raw_connection(host, site):
     assert "refused" in (await host.run(script)).text and len(site.requests) == 1
 
 
+@pytest.mark.needs("npm")
 async def test_git_pip_uv_and_npm_go_by_the_proxy_with_the_users_settings(host, site):
     index, registry = serve_packages(site)
     login = registry.replace("//", "//user:private-password@")
@@ -166,6 +170,7 @@ async def test_git_pip_uv_and_npm_go_by_the_proxy_with_the_users_settings(host, 
         assert any(host.root.glob(made)), made
 
 
+@pytest.mark.needs("curl")
 async def test_a_preview_is_open_to_the_operator_and_its_agent_alone(host):
     task, port = await preview(host)
     url = f"http://localhost:{port}/page"
@@ -184,6 +189,7 @@ async def test_a_preview_is_open_to_the_operator_and_its_agent_alone(host):
 
 
 @sandboxes.ONLY_BUBBLEWRAP
+@pytest.mark.needs("curl")
 async def test_a_port_that_the_host_uses_only_on_ipv6_is_not_the_agents(host):
     """WebFetch reaches the agent's forwarded ports unasked, under every name of the loopback."""
     try:
@@ -198,6 +204,7 @@ async def test_a_port_that_the_host_uses_only_on_ipv6_is_not_the_agents(host):
         assert str(port) in outcome.data["note"]
 
 
+@pytest.mark.needs("curl")
 async def test_an_agent_with_a_full_inbox_holds_up_no_other_agents_ask(host, site):
     class Bus:
         async def send(self, agent_id, given):
@@ -213,6 +220,7 @@ async def test_an_agent_with_a_full_inbox_holds_up_no_other_agents_ask(host, sit
 
 
 @sandboxes.ONLY_BUBBLEWRAP
+@pytest.mark.needs("curl")
 async def test_a_port_of_the_hosts_or_of_holons_is_not_taken_over(host, site):
     with socket.create_server(("127.0.0.1", 0)) as stopped_bus:
         write(host.home.path / "bus/port", str(bus_port := stopped_bus.getsockname()[1]))
@@ -223,6 +231,7 @@ async def test_a_port_of_the_hosts_or_of_holons_is_not_taken_over(host, site):
     assert refresh_proxy(host.home, "main") == [] and not site.requests
 
 
+@pytest.mark.needs("curl")
 async def test_a_killed_proxy_loses_no_namespace_and_no_answer(host, site):
     server, port = await preview(host, "task_2")
     task = await host.start(f"until curl -sf {site.url}/page; do sleep 0.05; done")
@@ -237,6 +246,7 @@ async def test_a_killed_proxy_loses_no_namespace_and_no_answer(host, site):
     await result(server)
 
 
+@pytest.mark.needs("curl")
 async def test_a_proxy_whose_files_an_upgrade_moved_is_replaced(host, monkeypatch, tmp_path):
     shutil.copy(proxy.__file__, older := tmp_path / "proxy.py")
     with monkeypatch.context() as patch:

@@ -28,10 +28,12 @@ def test_a_sandbox_that_runs_nothing_does_not_pass():
     )
 
 
+@pytest.mark.needs("bubblewrap")
 def test_bubblewrap_comes_first():
     assert command_wrapper.choose_backend(True) == command_wrapper.BackendChoice(bubblewrap, "")
 
 
+@pytest.mark.needs("bubblewrap")
 def test_a_bubblewrap_that_confines_nothing_gives_way_to_landlock(tmp_path, monkeypatch):
     script = "import os, sys\nrest = sys.argv[sys.argv.index('--', 1) + 1 :]\n"
     script += "rest = rest[len(rest) - rest[::-1].index('--') :] if '--' in rest else rest\n"
