@@ -1,5 +1,6 @@
 """Stores the API's credentials: teammates' tokens, browser sign-ins and callback URLs' tokens."""
 
+import builtins
 import hashlib
 import hmac
 import re
@@ -56,7 +57,7 @@ class AccessTokens:
         self._author = sender.operator.name or "operator"
         self._store = TokenStore(sender.bus)
 
-    async def list(self, *, limit: Limit = 1000, cursor: Cursor = None) -> list[TokenView]:
+    async def list(self, *, limit: Limit = 1000, cursor: Cursor = None) -> builtins.list[TokenView]:
         """List who holds a token, by name. The cursor is the last name of the previous page."""
         return [one.view for one in (await self._store.all(cursor))[:limit]]
 

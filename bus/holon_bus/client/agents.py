@@ -1,6 +1,7 @@
 """Creates, inspects and controls agents, and sends them messages."""
 
 import asyncio
+import builtins
 import contextlib
 import json
 import mimetypes
@@ -300,13 +301,13 @@ class Agents(ClientPart):
             raise HolonError("unavailable", preview.error)
         return preview
 
-    async def workspaces(self, agent_id: str) -> list[WorkspaceView]:
+    async def workspaces(self, agent_id: str) -> builtins.list[WorkspaceView]:
         """List the directories that are attached to an agent."""
         agent = await self._sender.agent(agent_id)
         active = agent.active_workspace
         return [WorkspaceView(**dict(w), active=w.path == active) for w in agent.workspaces]
 
-    async def list(self, *, limit: Limit = 1000, cursor: Cursor = None) -> list[AgentView]:
+    async def list(self, *, limit: Limit = 1000, cursor: Cursor = None) -> builtins.list[AgentView]:
         """List the agents by id. The cursor is the last id of the previous page."""
         default = (await self._bus.settings()).model.default
         order = await self._bus.agents.ordered(index_keys.agents)

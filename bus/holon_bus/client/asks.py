@@ -1,5 +1,7 @@
 """Lists and answers the asks in the operator's inbox, and posts notices to it."""
 
+import builtins
+
 from pydantic import StrictBool
 
 from holon.domain.agents import MAIN
@@ -15,7 +17,7 @@ from holon_bus.client.base import ClientPart, Cursor, Limit, Queued, check_text,
 class Asks(ClientPart):
     async def list(
         self, agent_id: str | None = None, *, limit: Limit = 100, cursor: Cursor = None
-    ) -> list[Ask]:
+    ) -> builtins.list[Ask]:
         """List the open asks, newest first."""
         return await self._sender.page(self._bus.asks, agent_id, limit, cursor, "open")
 

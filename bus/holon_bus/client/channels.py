@@ -1,5 +1,6 @@
 """Adds and removes chat channels, and pairs people in them with Holon tokens."""
 
+import builtins
 import secrets
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
@@ -119,7 +120,9 @@ class Channels:
         await self._store.bucket.change(name, added)
         return await self._view(await self._store.get(name))
 
-    async def list(self, *, limit: Limit = 1000, cursor: Cursor = None) -> list[ChannelView]:
+    async def list(
+        self, *, limit: Limit = 1000, cursor: Cursor = None
+    ) -> builtins.list[ChannelView]:
         """List the channels by name, with who is paired. The cursor is a `name`."""
         return [await self._view(one) for one in (await self._store.all(cursor))[:limit]]
 

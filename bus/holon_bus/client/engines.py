@@ -1,5 +1,6 @@
 """Adds, lists, tests and removes engines, and chooses an agent's."""
 
+import builtins
 from collections.abc import Sequence
 
 from holon.domain import engines
@@ -109,7 +110,7 @@ class Engines(ClientPart):
         await self._sender.command(agent_id, inputs.SetEngine(engine=name))
         return await Agents(self._sender).status(agent_id)
 
-    async def list(self) -> list[EngineView]:
+    async def list(self) -> builtins.list[EngineView]:
         """List the engines that were added, and the presets."""
         known = PRESETS | (await self._bus.shared_config()).engines
         return [await _view(self._bus, known[name]) for name in sorted(known)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import builtins
 import contextlib
 import json
 import re
@@ -93,7 +94,7 @@ class OutsideEvents(ClientPart):
         source: str | None = None,
         limit: Limit = 50,
         cursor: Annotated[int | None, Field(ge=1, lt=2**62)] = None,
-    ) -> list[EventView]:
+    ) -> builtins.list[EventView]:
         """List outside events, newest first, each with where it went. The cursor is a `seq`.
 
         In `resource`, `*` is any text. Such a pattern is tried on 5,000 events below the cursor.
@@ -228,7 +229,7 @@ class Sources:
 
     async def list(
         self, *, limit: Limit = 1000, cursor: Cursor = None
-    ) -> list[external_events.SourceView]:
+    ) -> builtins.list[external_events.SourceView]:
         """List the sources in name order, without their secrets. The cursor is a `name`."""
         return [source.view for source in (await self._sources.all(cursor))[:limit]]
 
@@ -348,7 +349,7 @@ def check_source(source: Source) -> None:
 class Subscriptions(ClientPart):
     async def list(
         self, agent_id: str | None = None, *, limit: Limit = 100, cursor: Cursor = None
-    ) -> list[Subscription]:
+    ) -> builtins.list[Subscription]:
         """List the subscriptions, newest first."""
         return await self._sender.page(self._bus.subscriptions, agent_id, limit, cursor)
 

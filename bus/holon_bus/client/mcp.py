@@ -1,5 +1,6 @@
 """Adds, lists and removes an agent's MCP servers, and grants them access."""
 
+import builtins
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -70,7 +71,7 @@ class Mcp(ClientPart):
 
     async def _views(
         self, agent_id: str, names: Sequence[str] | None, wait_seconds: float | None = None
-    ) -> list[McpServerView]:
+    ) -> builtins.list[McpServerView]:
         """Try the named servers, or all for None, under the agent's policy as in its turns."""
         state = await self._sender.state(agent_id)
         if (agent := state.agent) is None:
@@ -92,7 +93,7 @@ class Mcp(ClientPart):
 
     async def list(
         self, agent_id: str, *, wait_seconds: WaitSeconds | None = None
-    ) -> list[McpServerView]:
+    ) -> builtins.list[McpServerView]:
         """List an agent's servers. Each is asked for its tools now, and has 15 s by default."""
         return await self._views(agent_id, None, wait_seconds)
 

@@ -1,6 +1,7 @@
 """Starts, reads and stops an agent's background tasks."""
 
 import asyncio
+import builtins
 import contextlib
 from typing import Annotated
 
@@ -31,7 +32,7 @@ class Tasks(ClientPart):
         foreground: bool = False,
         limit: Limit = 100,
         cursor: Cursor = None,
-    ) -> list[Task]:
+    ) -> builtins.list[Task]:
         """List tasks, newest first. `foreground` adds commands that ended within their call."""
         tag = "" if foreground else "background"
         return await self._sender.page(self._bus.tasks, agent_id, limit, cursor, tag)

@@ -1,5 +1,7 @@
 """Lists, sets and cancels an agent's timers."""
 
+import builtins
+
 from holon.domain.records import HolonError
 from holon.domain.work import Timer
 from holon.engine import inputs
@@ -12,7 +14,7 @@ from holon_bus.local.time_zone import local_zone_name
 class Timers(ClientPart):
     async def list(
         self, agent_id: str | None = None, *, limit: Limit = 100, cursor: Cursor = None
-    ) -> list[Timer]:
+    ) -> builtins.list[Timer]:
         """List timers, newest first."""
         return await self._sender.page(self._bus.timers, agent_id, limit, cursor)
 

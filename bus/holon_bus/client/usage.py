@@ -1,5 +1,6 @@
 """Adds up tokens and cost by agent, model, day, WorkItem or turn."""
 
+import builtins
 import contextlib
 import heapq
 from collections import defaultdict
@@ -36,7 +37,9 @@ class Spending(Record):
 
 
 class UsageReports(ClientPart):
-    async def spendings(self, agent_id: str | None = None, *, days: int = 30) -> list[Spending]:
+    async def spendings(
+        self, agent_id: str | None = None, *, days: int = 30
+    ) -> builtins.list[Spending]:
         """List the use of the last `days` days, today included. Deleted agents count too."""
         return [
             Spending(date=day.date, agent_id=payer, model=model, usage=usage)
@@ -50,7 +53,7 @@ class UsageReports(ClientPart):
         figures = zip(*order.suffixes("spent on", today), strict=True)
         return Usage(**dict(zip(Usage.model_fields, map(sum, figures), strict=False)))
 
-    async def _days(self, agent_id: str | None, days: int) -> list[tuple[Day, str]]:
+    async def _days(self, agent_id: str | None, days: int) -> builtins.list[tuple[Day, str]]:
         """Return the daily records of that period, each with the agent that it is charged to."""
         if agent_id is not None:
             agent_id = await self._sender.agent_id(agent_id, or_deleted=True)
@@ -116,7 +119,7 @@ class UsageReports(ClientPart):
         days: Annotated[int, Field(ge=1, le=36_500)] = 30,
         limit: Limit = 100,
         cursor: Cursor = None,
-    ) -> list[UsageRow]:
+    ) -> builtins.list[UsageRow]:
         """List usage: days and turns newest first, others costliest first.
 
         The cursor is a `key`.

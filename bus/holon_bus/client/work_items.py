@@ -1,5 +1,6 @@
 """Lists, opens, changes, aborts and closes WorkItems, and explains why one is waiting."""
 
+import builtins
 from collections.abc import Sequence
 from typing import Literal
 
@@ -55,7 +56,7 @@ class WorkItems(WorkReview):
         activity: Activity | None = None,
         limit: Limit = 100,
         cursor: Cursor = None,
-    ) -> list[WorkView]:
+    ) -> builtins.list[WorkView]:
         """List WorkItems, newest first."""
         # The index has one tag to look up. Only for done items is the state the narrower one.
         tag = state if state and activity == "done" else activity or state or ""

@@ -1,5 +1,6 @@
 """Stores the targets that notifications are sent to, such as webhooks and chat services."""
 
+import builtins
 import itertools
 import secrets
 from collections.abc import Callable, Sequence
@@ -37,7 +38,9 @@ class Notifications:
     def __init__(self, sender: Sender) -> None:
         self._sender, self._bus, self._targets = sender, sender.bus, Targets(sender.bus)
 
-    async def list(self, *, limit: Limit = 1000, cursor: Cursor = None) -> list[TargetView]:
+    async def list(
+        self, *, limit: Limit = 1000, cursor: Cursor = None
+    ) -> builtins.list[TargetView]:
         """List the targets by name, with their URLs masked. The cursor is a `name`."""
         return [target.view for target in (await self._targets.all(cursor))[:limit]]
 
