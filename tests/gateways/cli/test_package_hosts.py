@@ -1,7 +1,9 @@
 """Offering the hosts that the real pip, uv and npm report."""
 
+import os
 import shutil
 import socket
+import sysconfig
 
 import pytest
 
@@ -41,6 +43,7 @@ def test_each_tool_reports_its_own_setting_and_never_a_login(tmp_path, monkeypat
         "npm_config_registry": "http://127.0.0.1:4/",
         "npm_config_userconfig": tmp_path / ".npmrc",
         "GOPROXY": "off",
+        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]),  # pip, uv
     }
     for name in ("NPM_CONFIG_REGISTRY", "NPM_CONFIG_USERCONFIG", "UV_INDEX", "UV_INDEX_URL"):
         monkeypatch.delenv(name, raising=False)
@@ -48,8 +51,7 @@ def test_each_tool_reports_its_own_setting_and_never_a_login(tmp_path, monkeypat
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_: pytest.fail("It was not allowed yet."))
     found = package_indexes.indexes()
-    expected = {"127.0.0.1:1", "extra.example"}
-    expected |= {"127.0.0.1:3"} if shutil.which("uv") else set()
+    expected = {"127.0.0.1:1", "extra.example", "127.0.0.1:3"}
     expected |= {"127.0.0.1:4", "127.0.0.1:5"} if shutil.which("npm") else set()
     assert set(entries(found)) == expected
     assert "word" not in repr(found) and "token" not in repr(found)
