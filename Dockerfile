@@ -1,5 +1,5 @@
 # One image for every role, and for the bus. The version of nats-server is the one in
-# bus/holon_bus/server/nats_binary.py.
+# bus/holon_bus/server/suppliers.py.
 FROM nats:2.14.5-scratch AS nats
 
 FROM python:3.12-slim-trixie AS build

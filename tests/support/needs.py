@@ -20,7 +20,7 @@ import pytest
 
 from holon.domain.records import HolonError
 from holon_bus.local.atomic_writes_and_locks import locked
-from holon_bus.server import bubblewrap_binary, nats_binary
+from holon_bus.server import bubblewrap_binary, nats_binary, suppliers
 from holon_bus.server.nats_binary import cache_folder, server_version
 from holon_bus.transport.server_versions import CURRENT, OLDEST, dotted
 
@@ -152,10 +152,10 @@ def pytest_terminal_summary(terminalreporter):
 
 def _obtain_oldest_server():
     nats_binary.to_stderr(f"Obtaining nats-server {dotted(OLDEST)} too, for the tests ...")
-    (supply,) = nats_binary.LAST_RESORT.values()
+    (supply,) = suppliers.LAST_RESORT.values()
     try:
         with locked(cache_folder() / "nats-server.lock"):
-            nats_binary.download(supply, OLDEST, time.monotonic() + nats_binary.DOWNLOAD_SECONDS)
+            nats_binary.download(supply, OLDEST, time.monotonic() + suppliers.DOWNLOAD_SECONDS)
     except (HolonError, OSError) as error:
         nats_binary.to_stderr(f"Could not obtain it: {error}")
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from holon.domain.records import HolonError
 from holon_bus.local.atomic_writes_and_locks import locked
-from holon_bus.server import nats_binary
 from holon_bus.server.nats_binary import Say, cache_folder, install, to_stderr
+from holon_bus.server.suppliers import bubblewrap_from_apt, run_captured
 
 SYSTEM_FOLDERS = ("/usr/bin", "/usr/local/bin")
 RETRY_SECONDS = 86_400
@@ -43,7 +43,7 @@ def obtain(say: Say = to_stderr) -> None:
                 return
             say(f"Obtaining bubblewrap, once, for {cached.parent} ...")
             failure.touch()  # Now, so that an attempt that hangs and is killed counts too.
-            install(nats_binary.bubblewrap_from_apt, _why_unusable, cached)
+            install(bubblewrap_from_apt, _why_unusable, cached)
             failure.unlink()
             say("Took bubblewrap from the system's packages.")
     except (HolonError, OSError) as error:
@@ -76,4 +76,4 @@ def _is_new_enough(path: Path) -> bool:
 @functools.lru_cache(16)
 def _has_bind_fd(path: Path, version: object) -> bool:
     """Check the help text, since distributions have backported the option to older versions."""
-    return "--bind-fd" in nats_binary.run_captured([path, "--help"], timeout=20).stdout
+    return "--bind-fd" in run_captured([path, "--help"], timeout=20).stdout

@@ -14,7 +14,7 @@ from socketserver import TCPServer
 import pytest
 
 from holon.domain.records import HolonError
-from holon_bus.server import nats_binary
+from holon_bus.server import nats_binary, suppliers
 from holon_bus.server.nats_binary import attempt_file, cache_folder, find_server, look_for_server
 
 APT = shutil.which("apt-get")
@@ -45,7 +45,7 @@ def fetched(tmp_path, monkeypatch):
             requests.append(self.path)
 
     with TCPServer(("127.0.0.1", 0), functools.partial(Releases, directory=tmp_path)) as site:
-        monkeypatch.setattr(nats_binary, "RELEASES", f"http://127.0.0.1:{site.server_address[1]}")
+        monkeypatch.setattr(suppliers, "RELEASES", f"http://127.0.0.1:{site.server_address[1]}")
         thread = threading.Thread(target=site.serve_forever, args=(0.01,))
         thread.start()
         yield requests
@@ -55,13 +55,13 @@ def fetched(tmp_path, monkeypatch):
 
 @pytest.fixture
 def archive(tmp_path, monkeypatch):
-    name = f"nats-server-{nats_binary.VERSION}-{nats_binary.this_platform()}"
-    path = tmp_path / nats_binary.VERSION / f"{name}.tar.gz"
+    name = f"nats-server-{suppliers.VERSION}-{suppliers.this_platform()}"
+    path = tmp_path / suppliers.VERSION / f"{name}.tar.gz"
     path.parent.mkdir()
     with tarfile.open(path, "w:gz") as tar:
         tar.add(server(tmp_path / name, "2.14.5").parent, name)
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
-    monkeypatch.setitem(nats_binary.SHA256, nats_binary.this_platform(), digest)
+    monkeypatch.setitem(suppliers.SHA256, suppliers.this_platform(), digest)
     return path
 
 
@@ -221,4 +221,4 @@ def test_the_mirror_comes_from_either_format_of_sources(tmp_path, monkeypatch):
     )
     monkeypatch.setenv("APT_CONFIG", str(tmp_path / "apt.conf"))
     monkeypatch.setenv("PATH", os.path.dirname(APT))
-    assert nats_binary.debian_mirrors() == ["file:/debian/", "file:/vendor/"]
+    assert suppliers.debian_mirrors() == ["file:/debian/", "file:/vendor/"]

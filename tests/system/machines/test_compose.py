@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from holon_bus.bus import Bus
-from holon_bus.server import nats_binary
+from holon_bus.server import suppliers
 from holon_bus.server.embedded_config import free_port
 from holon_bus.transport import layout
 from support.compose import ROOT, Compose, load
@@ -42,7 +42,7 @@ def test_nothing_starts_without_its_secrets(variables):
 
 
 def test_the_image_has_the_pinned_server():
-    assert f"FROM nats:{nats_binary.VERSION[1:]}-" in (ROOT / "Dockerfile").read_text()
+    assert f"FROM nats:{suppliers.VERSION[1:]}-" in (ROOT / "Dockerfile").read_text()
 
 
 @pytest.mark.long

@@ -23,7 +23,7 @@ from holon.protocol.guidance import LibrarySource
 from holon.protocol.jobs import SearchWeb
 from holon_bus.local.config_files import set_setting
 from holon_bus.local.forges.api import http_client
-from holon_bus.server import nats_binary
+from holon_bus.server import suppliers
 from holon_gateways.admin.model_setup import ollama_models
 from holon_gateways.channels import sending
 from holon_gateways.cli.api_client import ApiClient
@@ -79,7 +79,7 @@ async def apprise(home, url):
 
 
 async def download(home, url):
-    nats_binary._fetch(url + "/moved", home.folder("cache") / "file")
+    suppliers._fetch(url + "/moved", home.folder("cache") / "file")
 
 
 async def ollama_discovery(home, url):
