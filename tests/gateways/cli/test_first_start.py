@@ -4,6 +4,7 @@ import json
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 
 import pytest
 
@@ -12,6 +13,7 @@ from holon_bus.local.config_files import load_profiles, load_settings
 from holon_bus.local.home import Home
 from holon_bus.local.model_providers import known_models
 from holon_gateways.admin.model_setup import SUGGESTED, find_providers, ollama_models
+from holon_gateways.cli.commands.system import open_tui
 from holon_gateways.daemon import control
 from support.scripted_model import ScriptedModel
 from support.system import System
@@ -46,6 +48,15 @@ def test_a_bare_holon_sets_up_an_empty_home_and_gets_a_reply(tmp_path, terminal)
         assert load_profiles(system.home)["deepseek"].material == "sk-found"
         assert load_settings(system.home).model.default == "deepseek/deepseek-v4-pro"
         assert system.json("agent", "status")["active_workspace"] == str(system.work)
+
+
+@pytest.mark.parametrize(("package", "offered"), [("holon", False), (".venv/lib/holon", True)])
+def test_holons_own_checkout_is_not_offered_as_a_workspace(tmp_path, monkeypatch, package, offered):
+    subprocess.run(["git", "init", "-q", tmp_path / "clone"], check=True)
+    monkeypatch.chdir(tmp_path / "clone")
+    monkeypatch.setattr("holon.__file__", str(tmp_path / "clone" / package / "__init__.py"))
+    monkeypatch.setattr("typer.confirm", lambda *_, **__: True)
+    assert open_tui._offer_repository(Mock(), Home(tmp_path / "home")) == offered
 
 
 @pytest.fixture

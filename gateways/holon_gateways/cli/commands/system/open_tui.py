@@ -6,10 +6,12 @@ import hashlib
 import logging
 import os
 import subprocess
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import typer
 
+import holon
 from holon.domain.records import HolonError
 from holon_bus.local import model_providers
 from holon_bus.local.atomic_writes_and_locks import write_private
@@ -104,6 +106,8 @@ def _offer_repository(api: ApiClient, home: Home) -> bool:
         root = subprocess.run(command, capture_output=True, check=True).stdout.decode()[:-1]
     except (OSError, UnicodeError, subprocess.CalledProcessError):
         return False
+    if Path(root) == Path(holon.__file__).resolve().parents[1]:
+        return False  # Holon runs from this checkout, so the sandbox keeps all of it read-only.
     declined = home.folder("tui", "declined") / _digest(root)
     if declined.exists() or api.call(ops.agents.status(agent_id=MAIN)).active_workspace == root:
         return False
