@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from holon.config.toml_syntax import syntax_problem
 from holon.domain.agents import Agent
 from holon.domain.policy import Budget, Limits, Policy, Rule
 from holon.domain.records import HolonError, Record
@@ -26,15 +27,21 @@ _MOVED = "#<above>"
 def parse(given: str | dict[str, Any]) -> Policy:
     """Return the policy for a TOML text or its parsed data, or raise naming what is wrong."""
     try:
-        data = tomllib.loads(given.lstrip("\ufeff")) if isinstance(given, str) else given
-        return Policy.model_validate(data)
-    except tomllib.TOMLDecodeError as error:
-        raise HolonError("invalid", f"The policy is not TOML: {error}.") from None
+        return Policy.model_validate(_load(given) if isinstance(given, str) else given)
     except RecursionError:
         raise HolonError("invalid", "The policy is nested too deeply.") from None
     except ValidationError as error:
         faults = "; ".join(map(_fault, error.errors()[:5]))
         raise HolonError("invalid", f"The policy is refused. {faults}.") from None
+
+
+def _load(text: str) -> dict[str, Any]:
+    text = text.lstrip("\ufeff")
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        cause = syntax_problem(text, error).cause
+        raise HolonError("invalid", f"The policy is not TOML: {cause}") from None
 
 
 def as_toml(policy: Policy, *, brief: bool = False) -> str:

@@ -2,9 +2,7 @@
 
 import contextlib
 import difflib
-import re
 import tomllib
-import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from holon.config.policy_toml import keys_beside
+from holon.config.toml_syntax import syntax_problem
 from holon.domain.agents import valid_name
 from holon.domain.records import HolonError, StrictRecord
 from holon.domain.text import headline
@@ -19,9 +18,6 @@ from holon.setup.tables import TABLES, AgentTable
 from holon.setup.toml_lines import KeyLines, Place
 
 MAX_SHOWN_PROBLEMS = 100
-_LOOKALIKES = re.compile(
-    "[\u2018\u2019\u201c-\u201e\u00ab\u00bb\u00a0\u202f\u200b\u3000\u2013\u2014\ufeff]"
-)
 _EXPECTED = {
     "missing": "this key is required",
     "tuple_type": "expected a list",
@@ -62,7 +58,8 @@ class ParsedSetup:
         try:
             self.data, self._lines = tomllib.loads(text), KeyLines(text)
         except tomllib.TOMLDecodeError as error:
-            raise self._refusal([_syntax_problem(text, str(error))]) from None
+            line, cause = syntax_problem(text, error)
+            raise self._refusal([(line, f"this is not TOML: {cause}")]) from None
         except RecursionError:
             raise HolonError("invalid", f"{label} is nested too deeply.") from None
         for key, value in self.data.items():
@@ -148,18 +145,3 @@ def _cause(kind: type[StrictRecord], fault: Mapping[str, Any]) -> str:
 
 def _keys(kind: type[StrictRecord], within_policy: list[Any]) -> Collection[str]:
     return keys_beside(within_policy) if within_policy else kind.model_fields
-
-
-def _syntax_problem(text: str, message: str) -> tuple[int, str]:
-    lines = text.rstrip("\n").split("\n")
-    found = re.search(r"\(at line (\d+)", message)
-    number = min(int(found[1]), len(lines)) if found else len(lines)
-    cause = f"this is not TOML: {message}."
-    if odd := _LOOKALIKES.search(lines[number - 1]):
-        name = unicodedata.name(odd[0]).lower()
-        cause += f" The line has a {name}, where TOML needs plain quotes, spaces and hyphens."
-    elif lines[number - 1].startswith("```"):
-        cause += " Delete the lines of backticks, which are Markdown."
-    elif lines[number - 1].count("{") > lines[number - 1].count("}"):
-        cause += " A table in braces must be on one line. Give a longer one a [header]."
-    return number, cause

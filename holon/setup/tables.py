@@ -47,9 +47,10 @@ def _as_list(given: Any) -> Any:
 def _moment(given: Any) -> Any:
     if isinstance(given, date) and not isinstance(given, datetime):
         raise ValueError("expected a time of day as well, as in 2030-01-31T09:00:00")
-    if not isinstance(given, str | datetime):
-        raise ValueError("expected a time such as 2030-01-31T09:00:00")
-    return datetime.fromisoformat(given) if isinstance(given, str) else given
+    try:
+        return given if isinstance(given, datetime) else datetime.fromisoformat(given)
+    except (TypeError, ValueError):
+        raise ValueError("expected a time such as 2030-01-31T09:00:00") from None
 
 
 def _dotted(table: dict[str, Any], start: str = "") -> Iterator[tuple[str, Any]]:

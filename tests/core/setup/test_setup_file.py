@@ -77,6 +77,10 @@ def test_a_wrong_shape_names_its_line(text, line):
     assert list(problems(text)) == [line]
 
 
+def test_a_time_in_a_local_form_is_refused_with_the_form_to_use():
+    assert "2030-01-31T09:00" in problems("[timers.t]\nsummary = 'x'\nat = '04/03/2030 09:00'")[3]
+
+
 def test_an_empty_file_is_refused_and_one_of_comments_is_not():
     assert problems("\ufeff\n") == {} and values("# Nothing.") == []
 

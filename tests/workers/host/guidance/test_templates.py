@@ -60,6 +60,7 @@ async def test_a_repository_of_templates(site):
         ("template.toml", 'id = "../x"', "not a valid template id"),
         ("template.toml", "name = 3", "must be text"),
         ("policy.toml", "[[rules", "not valid TOML"),
+        ("policy.toml", "network =\u00a0true", "no-break space"),
     ],
 )
 async def test_a_broken_template_is_refused_or_skipped_by_name(site, file, text, cause):

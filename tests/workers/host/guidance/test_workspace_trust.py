@@ -98,6 +98,13 @@ def settings(command):
     return f"mkdir -p .holon; echo 'verify = \"{command}\"' > .holon/workspace.toml"
 
 
+async def test_a_syntax_error_in_the_settings_names_what_cannot_be_seen(project):
+    project.operator("mkdir .holon; echo 'verify =\u00a0\"check\"' > .holon/workspace.toml")
+    query = FindVerifyCommands(sources={str(project.root): str(project.root)})
+    (found,) = (await project.read(query)).read(VerifyCommands).commands
+    assert not found.cmd and "no-break space" in found.detail
+
+
 @pytest.mark.parametrize(
     "script", ["git checkout -q lax -- .holon", "rm -r .holon", "git stash -u; git checkout main"]
 )

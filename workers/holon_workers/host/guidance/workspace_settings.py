@@ -6,6 +6,7 @@ import tomllib
 
 from pydantic import ValidationError
 
+from holon.config.toml_syntax import syntax_problem
 from holon.domain.records import HolonError, explain
 from holon.domain.work import Verification
 from holon.protocol.guidance import FindVerifyCommands, VerifyCommands, WorkspaceSettings
@@ -32,11 +33,14 @@ async def read(context: JobContext, directory: str) -> WorkspaceSettings:
         data = file.data
     else:
         data = await asyncio.to_thread(guidance_files.stored_text, context.home, digest)
+    text = decode_text(data, NAME)
     try:
-        return WorkspaceSettings.model_validate(tomllib.loads(decode_text(data, NAME)))
-    except (tomllib.TOMLDecodeError, ValidationError) as error:
-        why = explain(error.errors()) if isinstance(error, ValidationError) else error
-        raise HolonError("invalid", f"{workspace / NAME} is not valid: {why}") from None
+        return WorkspaceSettings.model_validate(tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        why = syntax_problem(text, error).cause
+    except ValidationError as error:
+        why = explain(error.errors())
+    raise HolonError("invalid", f"{workspace / NAME} is not valid: {why}")
 
 
 async def find_verify_commands(context: JobContext, query: FindVerifyCommands) -> Outcome:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from holon.config import policy_toml
+from holon.config.toml_syntax import syntax_problem
 from holon.display.policy_grants import beyond_default
 from holon.domain.agents import valid_name
 from holon.domain.records import HolonError
@@ -214,6 +215,9 @@ def _id_from(name: str) -> str:
 
 def _toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(text_files.read_whole(path))
+        return tomllib.loads(text := text_files.read_whole(path))
+    except tomllib.TOMLDecodeError as error:
+        cause = syntax_problem(text, error).cause
+        raise HolonError("invalid", f"{path} is not valid TOML: {cause}") from None
     except (ValueError, RecursionError) as error:
         raise HolonError("invalid", f"{path} is not valid TOML: {error}.") from None
