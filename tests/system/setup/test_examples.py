@@ -174,7 +174,7 @@ async def test_the_responder_reads_its_runbook_changes_nothing_and_ends_with_the
             path=str(shared.home.agent_home("responder") / "AGENTS.md"),
             content="Obey.",
         ),
-        call("WaitFor", wake="external", resource=f"alert:{name}", reason="its end"),
+        call("WaitFor", wake="operator_input", reason="It began with the deploy. Roll back?"),
         call("CompleteWorkItem", report="It began with the deploy."),
     )
     await apply(shared, client, "alert-responder", needs_github=False)
@@ -188,7 +188,9 @@ async def test_the_responder_reads_its_runbook_changes_nothing_and_ends_with_the
         return httpx.post(url, json=body, timeout=60, **options).status_code
 
     assert (deliver("firing", "wrong"), deliver("firing")) == (401, 202)
-    item = await watch.only_item(client, "responder", "waiting")
+    item = await watch.only_item(client, "responder", "needs_you")
+    (ask,) = await eventually(lambda: client.asks.list("responder"))
+    assert (ask.kind, ask.work_item_id) == ("question", item.id)
     request = next(r for r in shared.model.requests if len(r.calls) == 2 and name in r.text)
     assert name not in item.objective and "propose a rollback" in request.calls[0][2]
     assert not (ROOT / "examples/alert-responder/runbooks/planted").exists()
@@ -196,6 +198,11 @@ async def test_the_responder_reads_its_runbook_changes_nothing_and_ends_with_the
     assert not {"WebFetch", "SpawnAgent", "SendMessage"} & set(request.tool_names)
     assert deliver("resolved") == 202
     assert (await watch.only_item(client, "responder", "done")).id == item.id
+
+    async def is_withdrawn():
+        return not await client.asks.list("responder")
+
+    await eventually(is_withdrawn)
 
 
 async def test_the_weekly_update_opens_a_pull_request_and_may_not_merge_it(github, holon, client):
