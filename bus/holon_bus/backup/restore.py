@@ -27,7 +27,7 @@ from holon.protocol.guidance import MirrorPlan, RetireHome, SaveConversation
 from holon.protocol.jobs import Ending, Job, Outcome, Output, RunCommand, SaveBlob
 from holon_bus.backup import host_files
 from holon_bus.backup.archive import Archive, ArchivedMessage, refusing_damage, settings_of
-from holon_bus.backup.restore_pause import KEY, RestoreMarker
+from holon_bus.backup.restore_pause import KEY, NOTICE, RestoreMarker
 from holon_bus.bus import Bus, now
 from holon_bus.store import blobs
 from holon_bus.store.buckets import Bookmark
@@ -349,9 +349,10 @@ class Restorer:
                 await self._send(job.agent_id, JobDone(job_id=job.id, outcome=outcome))
         if MAIN in manifest.agents:
             text = f"Holon was restored from a backup of {manifest.cut_at:%F %T} UTC. {WARNING}"
+            await self._send(MAIN, Notice(topic=NOTICE, text=text))
             if names := ", ".join(one.name for one in self._credentials.left_out):
-                text += f" These no longer work, since they may have been revoked: {names}."
-            await self._send(MAIN, Notice(topic="restored", text=text))
+                text = f"The restore left these out, since they may have been revoked: {names}."
+                await self._send(MAIN, Notice(topic="left-out-of-restore", text=text))
 
     async def _send(self, agent_id: str, body: Body) -> None:
         seq = self._manifest.streams[layout.EVENTS].last_seq

@@ -10,11 +10,15 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Literal
 
+from holon.domain.agents import MAIN
 from holon.domain.records import HolonError, Record
-from holon.engine.inputs import Input
+from holon.engine.inputs import Input, Notice
 from holon_bus.bus import Bus
+from holon_bus.client.base import send_as_runtime
 
 KEY = "restore"
+NOTICE = "restored"
+"""The topic of the notice that asks the operator to resume."""
 
 
 class RestoreMarker(Record):
@@ -34,10 +38,17 @@ async def once_resumed(bus: Bus, loop: Callable[[], Awaitable[None]]) -> None:
                 await bus.send(agent_id, given)
                 await markers.change(KEY, partial(_without, given))
             if marker.stage == "finished" and not (await bus.shared_config()).paused:
+                await _remove_notice(bus)
                 await markers.change(KEY, lambda _: None)
                 break
         await asyncio.sleep(0.2)
     await loop()
+
+
+async def _remove_notice(bus: Bus) -> None:
+    with contextlib.suppress(HolonError):  # A full inbox must not hold up the resumption.
+        if await bus.agents.get(MAIN):
+            await send_as_runtime(bus, MAIN, Notice(topic=NOTICE, text=None))
 
 
 def _without(sent: Input, marker: RestoreMarker | None) -> RestoreMarker | None:

@@ -128,6 +128,12 @@ def on_restored(step: Step, restored: inputs.Restored) -> None:
         old, new = (f"{home}/agents/" for home in (restored.old_home, restored.new_home))
         _move(step, old, new)
         text += f" Your AgentHome is now {new}{step.agent.id}: use no path under {old}."
+    checkouts = (f"{restored.old_home}/clones/", f"{restored.old_home}/worktrees/")
+    if any(workspace.path.startswith(checkouts) for workspace in step.agent.workspaces):
+        text += (
+            " The backup holds no clones or worktrees. If yours is missing or hidden, make it "
+            "again with GitClone and CreateWorktree, and redo what you had not pushed."
+        )
     for thread in list(step.state.threads.values()):
         if thread.id != GENERAL or step.state.is_active(GENERAL):
             tell(step, thread.id, text)

@@ -128,6 +128,11 @@ async def test_a_busy_system_is_restored_and_finished_elsewhere(holon, client, s
         assert len(holon.model.requests) == model_calls and not (work / "late").exists()
 
         await asyncio.to_thread(second.cli, "resume")
+
+        async def has_no_call_to_resume():
+            return not any("may be done again" in ask.text for ask in await new.asks.list())
+
+        await eventually(has_no_call_to_resume)
         await new.asks.approve(approval.id)
         await new.agents.control("subscribed", "start")
         await new.events.publish("deploy:one")

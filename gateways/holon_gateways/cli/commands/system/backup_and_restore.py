@@ -164,12 +164,22 @@ def restore(
     return note(f"Warning: {restoring.WARNING}")
 
 
+def _state_of(workspace: str, old_home: str, new_home: str) -> str:
+    is_checkout = workspace.startswith((f"{old_home}/clones/", f"{old_home}/worktrees/"))
+    remedy = ". Its agent is told to make it again" if is_checkout else ""
+    if not os.path.isdir(workspace):
+        return f"is missing here{remedy}"
+    if is_checkout and os.path.realpath(old_home) != os.path.realpath(new_home):
+        return f"stays in the old home{remedy} if its sandbox hides it there"
+    return "is used as it is now"
+
+
 def _next_steps(manifest: Manifest, report: backup_restore.RestoreReport) -> Iterator[str]:
     for job in report.unknown:
         yield f"Not run again, outcome unknown: {job.op} {job.job_id} of {job.agent_id}."
+    old = manifest.hosts[report.host].home if report.host else report.home
     for path in report.workspaces:
-        state = "is used as it is now" if os.path.isdir(path) else "is missing here"
-        yield f"The workspace {path} is not in the backup, and {state}."
+        yield f"The workspace {path} is not in the backup, and {_state_of(path, old, report.home)}."
     for name in sorted(manifest.hosts.keys() - {report.host}):
         yield f"On the host {name}, run `holon restore FILE --files-only --host-name {name}`."
     if not manifest.keys:
@@ -178,5 +188,5 @@ def _next_steps(manifest: Manifest, report: backup_restore.RestoreReport) -> Ite
     if report.left_out:
         yield "These were left out, since they may have been revoked after the backup:"
         yield from (f"- {one.name}: {one.renewal}" for one in report.left_out)
-        yield "Make new ones, or restore into another home with --keep NAME or --keep all."
+        yield "Make new ones, or restore again with --replace, and --keep NAME or --keep all."
     yield "Holon comes up paused: `holon daemon start`, look around, then `holon resume`."
