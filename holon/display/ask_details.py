@@ -13,6 +13,7 @@ from holon.domain.text import exact, headline
 Json = Mapping[str, Any]
 Tone = Literal["plain", "good", "bad", "warn"]
 _SHOWN_CHECKS = 5
+_CHECKLIST = "Checklist"
 _BOXES = {"pending": "[ ]", "in_progress": "[~]", "completed": "[x]"}
 _MERGE_COMMAND = re.compile(r"\bgh\s+pr\s+merge\b")
 
@@ -33,7 +34,7 @@ def details(ask: Json) -> list[Detail]:
     if approval := ask["approval"]:
         found += _of_approval(approval)
     if ask["todo_list"]:
-        found.append(Detail("Checklist", checklist(ask["todo_list"])))
+        found.append(Detail(_CHECKLIST, checklist(ask["todo_list"])))
     return [one._replace(text=exact(one.text)) for one in found]
 
 
@@ -43,14 +44,17 @@ def checklist(todos: Sequence[Json]) -> str:
 
 def full_text(ask: Json) -> str:
     """Return an ask with its details and plan, for a terminal or a notification."""
-    rows = [
-        f"{one.label}: " + "\n".join(filter(None, (one.text, one.url))).replace("\n", "\n  ")
-        for one in details(ask)
-    ]
+    rows = [_row(one) for one in details(ask)]
     if ask["approval"]:  # The details come first, since the call may be long enough to be cut.
         return "\n\n".join(filter(None, ("\n".join(rows), exact(ask["text"]))))
     plan = f"Plan:\n{ask['plan']}" if ask["plan"] else ""
     return "\n\n".join(filter(None, (ask["text"], "\n".join(rows), plan)))
+
+
+def _row(detail: Detail) -> str:
+    start = "\n" if detail.label == _CHECKLIST else " "  # So that its boxes line up.
+    text = start + "\n".join(filter(None, (detail.text, detail.url)))
+    return f"{detail.label}:" + text.replace("\n", "\n  ")
 
 
 def _of_approval(approval: Json) -> Iterator[Detail]:

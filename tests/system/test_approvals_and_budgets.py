@@ -35,7 +35,9 @@ async def test_an_approval_asked_before_a_kill_and_given_after_it_runs_once(holo
     (ask,) = await eventually(client.asks.list)
     holon.kill_all()
     await asyncio.to_thread(holon.start)
-    assert "deploy now" in holon.cli("inbox").stdout and not (holon.work / "runs").exists()
+    inbox = holon.cli("inbox").stdout
+    assert "deploy now" in inbox and "holon answer" not in inbox
+    assert not (holon.work / "runs").exists()
     assert "holon approve" in holon.cli("answer", ask.id, "yes", check=False).stderr
     assert f"holon approve {ask.id}" in holon.cli("work-item", "why", item).stdout
     holon.cli("approve", ask.id[:8])

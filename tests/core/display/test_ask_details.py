@@ -21,7 +21,7 @@ def test_a_question_and_its_notification_show_the_plan():
     commit = desk.reply(call("CreateWorkItem", objective="Notes site", **plan), CONFIRM)
     (notification,) = notifications_in(commit, 1, None)
     assert notification.text == full_text(only_ask(desk).model_dump())
-    for part in ("Confirm this plan", "Work: Notes site", "[ ] homepage", plan["plan"]):
+    for part in ("Confirm this plan", "Work: Notes site", "\n  [ ] homepage", plan["plan"]):
         assert part in notification.text
 
 

@@ -42,7 +42,8 @@ def tail(
     events = api_client.follow_journal(cli, agent) if follow else iter(())
     next(events, None)
     briefs = cli.call(ops.history.briefs(agent_id=agent, limit=limit))
-    cli.show(briefs, "\n".join(map(_brief, reversed(briefs))) or _nothing_yet(agent))
+    empty = f"Nothing from {agent} yet. `holon transcript --agent {agent}` shows its steps."
+    cli.show(briefs, "\n".join(map(_brief, reversed(briefs))) or empty)
     shown = {brief.id for brief in briefs}
     with contextlib.suppress(KeyboardInterrupt):
         for event in events:
@@ -72,7 +73,8 @@ def transcript(
     lines = cli.call(
         ops.history.transcript(agent_id=agent, limit=limit, cursor=cursor, work_item_id=work_item)
     )
-    empty = _nothing_yet(agent) if work_item is None else f"Nothing in {work_item} yet."
+    empty = f"Nothing from {agent} yet. Give it work with `holon prompt --agent {agent} TEXT`."
+    empty = f"Nothing in {work_item} yet." if work_item else empty
     cli.show(lines, "\n".join(_line(line, full) for line in lines) or empty)
     if len({line.id for line in lines}) == limit:
         cli.remark(f"For what came before, add --cursor {lines[0].id}.")
@@ -115,10 +117,6 @@ def stream_events(
             say(json.dumps(event) if as_json else _event(event))
             if count == max_events:
                 break
-
-
-def _nothing_yet(agent: str) -> str:
-    return f"Nothing from {agent} yet. Give it work with `holon prompt --agent {agent} TEXT`."
 
 
 def _entry(record: "records.Brief | records.TranscriptLine", title: str, text: str) -> str:

@@ -78,10 +78,14 @@ def inbox(
 ) -> None:
     """Show the questions and notices that need you, from all agents."""
     asks = cli.call(ops.inbox.list(agent_id=agent, limit=limit, cursor=cursor))
-    how = "Reply with `holon answer ASK TEXT`."
+    how = []
+    if not all(ask.approval for ask in asks):
+        how.append("Reply with `holon answer ASK TEXT`.")
     if any(ask.approval or ask.over for ask in asks):
-        how += " Decide with `holon approve ASK` or `holon deny ASK`."
-    listed = "\n\n".join([*map(_ask, asks), how])
+        how.append("Decide with `holon approve ASK` or `holon deny ASK`.")
+    if any(ask.topic.startswith("notice:") for ask in asks):
+        how.append("Clear a notice with `holon dismiss ASK`.")
+    listed = "\n\n".join([*map(_ask, asks), " ".join(how)])
     cli.show(asks, listed if asks else "Nothing needs you.")
     if len(asks) == limit:
         cli.remark_on_more(asks[-1].id)
