@@ -48,7 +48,8 @@ def url(path: str, /, **query: Any) -> str:
 def gist(markdown: str, limit: int = 120) -> str:
     """Return the start of a Markdown text on one line, without the commonest markup."""
     marks = r"\*\*|```\w*|`|^ *(#+|[-*>]) "
-    return headline(re.sub(marks, "", markdown[: limit * 4], flags=re.MULTILINE), limit)
+    text = re.sub(r"(?<![\w\]])!?\[([^][]+)\]\([^\s()]+\)", r"\1", markdown[: limit * 4])
+    return headline(re.sub(marks, "", text, flags=re.MULTILINE), limit)
 
 
 @dataclass(frozen=True)
