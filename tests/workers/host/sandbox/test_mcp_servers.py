@@ -247,7 +247,9 @@ asyncio.run(main())
 """
 
 
-@pytest.mark.parametrize("sandbox", [True, False])
+@pytest.mark.parametrize(
+    "sandbox", [pytest.param(True, marks=pytest.mark.needs("bubblewrap")), False]
+)
 async def test_a_server_and_its_children_end_when_the_worker_is_killed(tmp_path, sandbox):
     server = (sys.executable, "-S", SCRIPT, "stubborn")
     command = (sys.executable, "-c", WORKER, tmp_path, str(sandbox), *server)
