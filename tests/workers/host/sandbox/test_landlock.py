@@ -32,6 +32,8 @@ def checked(result):
     if result == -1:
         raise OSError(ctypes.get_errno(), "")
     return result
+def pidfd_kill(pid):  # By number, since conda's Python has neither call.
+    checked(libc.syscall(424, checked(libc.syscall(434, pid, 0)), 15, None, 0))
 def unix(name):
     socket.socket(AF_UNIX).connect(name)
 def outcome(code):
@@ -48,6 +50,7 @@ EVERY_VERSION = pytest.mark.parametrize("version", [None, 4, 2], indirect=True)
 def version(request, monkeypatch):
     """Ubuntu 24.04 has version 4, and Debian 12 version 2."""
     sandboxes.use_landlock(monkeypatch, getattr(request, "param", 4))
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # As in conda's Python.
 
 
 async def outcomes(host, attempts, agent="main"):
@@ -298,7 +301,7 @@ async def test_other_processes_and_what_they_share_are_out_of_reach(host):
             f"os.killpg({pid}, 15)",
             f"checked(libc.tgkill({pid}, {pid}, 15))",
             f"checked(libc.sigqueue({pid}, 15, 0))",
-            f"signal.pidfd_send_signal(os.pidfd_open({pid}), 15)",
+            f"pidfd_kill({pid})",
             f"resource.prlimit({pid}, resource.RLIMIT_CPU, (1, 1))",
             f"os.setpriority(os.PRIO_PROCESS, {pid}, 19)",
             f"os.sched_setaffinity({pid}, [0])",

@@ -8,6 +8,7 @@ import pytest
 
 from holon.protocol.jobs import FindDirectory, FindPath, ReadFileQuery, RunCommand, WriteFileJob
 from holon_bus.local.home import Home, file_version
+from holon_workers.host.sandbox import bubblewrap
 from holon_workers.host.sandbox.layout import sensitive_paths
 from support.library import write
 
@@ -51,6 +52,8 @@ async def test_toolchains_run_and_what_lies_beside_them_stays_hidden(host, monke
     (user / "current").symlink_to(".nvm/versions/node/v1")
     program(user / "other/bin/g", "echo script")
     folders = ".pyenv/shims .cargo/bin .local/bin conda/condabin brew/bin current/bin other/bin ."
+    bwrap = bubblewrap.program()  # It may be one that only the old PATH leads to.
+    monkeypatch.setattr(bubblewrap, "program", lambda: bwrap)
     monkeypatch.setenv("PATH", "".join(f"{user / f}:" for f in folders.split()) + "/usr/bin:/bin")
     for name in ("PYENV_ROOT", "RUSTUP_HOME"):
         monkeypatch.delenv(name, raising=False)

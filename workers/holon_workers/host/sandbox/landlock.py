@@ -22,6 +22,7 @@ from holon_workers.host.sandbox.syscall_broker import syscalls
 from holon_workers.host.sandbox.syscall_broker.kernel_rules import GUARDS_MOVES, BrokerConfig
 
 NAME = "Landlock"
+_MFD_CLOEXEC = 1
 _SHOWN = ("read", "write")
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts/ptmx")
 
@@ -80,7 +81,8 @@ def command_line(
     if config.servers:
         listening_sockets.remove_ended(config.servers, before=time.time() - 60)
     if sys.platform == "linux":
-        held.append(descriptor := os.memfd_create("orders"))
+        # A Python built for an old libc, as conda's is, has no os.memfd_create.
+        held.append(descriptor := syscalls.syscall("memfd_create", b"orders", _MFD_CLOEXEC))
         os.pwrite(descriptor, config.dump(), 0)
     return [*helper_launcher.command(broker), str(held[-1]), *command]
 

@@ -33,6 +33,7 @@ _TABLE = """
     signalfd4 289 74  fanotify_init 300 262  syslog 103 116  setxattrat 463 463  fallocate 285 47
     fcntl 72 25  ioctl 16 29  prctl 157 167  seccomp 317 277  capset 126 91  fstatfs 138 44
     landlock_create_ruleset 444 444  landlock_add_rule 445 445  landlock_restrict_self 446 446
+    memfd_create 319 279
 """
 """Each call's name, followed by its numbers on x86_64 and on aarch64 (`-` if it has none)."""
 PATH_MAX = 4096
