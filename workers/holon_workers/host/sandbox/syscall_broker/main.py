@@ -64,7 +64,9 @@ def become_command(config: BrokerConfig, brokered: list[str], channel: socket.so
         ruleset.allow("/", kernel_rules.MAKE_SOCKET)
     ruleset.enforce()
     os.chdir(config.workdir)
-    socket.send_fds(channel, [b"."], [kernel_rules.install_filter(config, brokered)])
+    listener = struct.pack("i", kernel_rules.install_filter(config, brokered))
+    # Opening a file would now block until the broker has this, and socket.send_fds may import.
+    channel.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, listener)])
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
