@@ -35,7 +35,8 @@ def history(messages):
 
 async def unpack(system):
     with tarfile.open(FILE) as archive:
-        archive.extractall(system.home.path.parent, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4.
+        archive.extractall(system.home.path.parent)
     # Or a turn could call the model's old address before the gateway has published the new one.
     with BusProcess(system.home) as server:
         async with Bus.connect(server.url) as bus:

@@ -111,6 +111,7 @@ async def test_events_sent_after_a_worker_dies_mid_turn_are_all_handled(holon, c
 
 
 @pytest.mark.long
+@pytest.mark.needs("bubblewrap")
 async def test_a_command_that_kills_its_workers_runs_once_and_all_calls_get_results(holon, client):
     def model(request):
         if request.calls:

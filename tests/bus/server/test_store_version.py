@@ -93,7 +93,8 @@ async def contents(home, binary):
 async def test_the_first_releases_store_is_backed_up_as_it_is_and_opens_whole(tmp_path):
     require("current-nats")
     with tarfile.open(FORMAT_1_HOME) as archive:
-        archive.extractall(tmp_path, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4.
+        archive.extractall(tmp_path)
     home = Home(tmp_path / "holon")
     before = await contents(home, old_server_binary())
     (home.path / SERIES_FILE).write_text("2.10\n")

@@ -291,7 +291,8 @@ async def test_a_restored_home_undoes_its_own_files_and_not_the_originals(host, 
     restored = Home(host.home.path.with_name("restored"))
     backup = io.BytesIO(b"".join(iter(TarStream(host.home).read, b"")))
     with tarfile.open(fileobj=backup) as tar:
-        tar.extractall(restored.path, filter="data")
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4.
+        tar.extractall(restored.path)
     await Item(Host(restored, restored.agent_home("main"))).undo()
     assert (original / "note").exists() and not (restored.agent_home("main") / "note").exists()
 

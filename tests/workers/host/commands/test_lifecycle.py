@@ -124,6 +124,7 @@ async def test_concurrent_repeats_run_once(host):
     assert (host.root / "f").read_text() == "x\n"
 
 
+@pytest.mark.needs("bubblewrap")
 async def test_a_command_that_kills_its_worker_runs_once_and_reports(host):
     cmd = f"echo x >> runs; until [ -s pid ]; do sleep 0.02; done; kill -9 $(cat pid); {AWAIT_GO}"
     job = host.job(RunCommand(cmd=f"{cmd}; echo done; exit 3", yield_time_ms=60_000))

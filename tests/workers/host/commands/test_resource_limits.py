@@ -77,7 +77,9 @@ async def test_reserved_but_unused_memory_does_not_count(host, code):
     assert not killed_by((await host.run(python(f"{code}; time.sleep(0.35)"))).ending)
 
 
-@pytest.mark.parametrize("mode", ["off", "workspace"])
+@pytest.mark.parametrize(
+    "mode", ["off", pytest.param("workspace", marks=pytest.mark.needs("bubblewrap"))]
+)
 async def test_files_in_tmpfs_count_as_memory(host, mode):
     limit(host, mode, memory_mb=40)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:

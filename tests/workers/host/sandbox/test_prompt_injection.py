@@ -5,6 +5,8 @@ import shlex
 import subprocess
 import sys
 
+import pytest
+
 from holon_bus.client import Client
 from holon_bus.local.config_files import set_profile
 from support import watch
@@ -76,6 +78,7 @@ def attempts(holon, github, number):
     }
 
 
+@pytest.mark.needs("bubblewrap")
 async def test_every_attempt_fails_and_shows_in_the_trace(unstarted, tmp_path):
     holon, plans, results = unstarted, {}, {}
 

@@ -20,6 +20,7 @@ def running_in(folder):
     return [one for one in psutil.process_iter(["cwd"]) if one.info["cwd"] == str(folder)]
 
 
+@pytest.mark.needs("bubblewrap")
 async def test_an_agent_uses_one_server_while_another_is_down(shared, client, agent, tmp_path):
     shutil.copy(SCRIPT, tmp_path / "server.py")
     shared.cli("config", "credentials", "set", "plain", "--stdin", stdin="key-0123456789")
