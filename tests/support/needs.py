@@ -92,7 +92,7 @@ NEEDS = {
     ),
     "oldest-nats": Need(
         f"nats-server {dotted(OLDEST)}",
-        "Put it on PATH. On Debian, ./scripts/test obtains it.",
+        "Put it on PATH. On Debian, ./scripts/test obtains it when given no path.",
         lambda: _nats_server(lambda version: version == OLDEST),
     ),
     "npm": _packaged("npm"),
