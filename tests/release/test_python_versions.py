@@ -1,8 +1,11 @@
-"""Faults that show only on a later Python than the one that runs the tests."""
+"""Faults that show only on another Python than the one that runs the tests."""
 
 import ast
+import re
 
 from release.regenerate import ROOT
+
+SOURCES = [*ROOT.glob("holon/**/*.py"), *ROOT.glob("[!.]*/holon_*/**/*.py")]
 
 
 def shadowed(source):
@@ -33,6 +36,10 @@ def shadowed(source):
 
 def test_no_annotation_uses_a_name_that_its_class_shadows():
     assert list(shadowed("class Agents:\n  def list(self) -> list[str]: ...")) == [2]
-    files = [*ROOT.glob("holon/**/*.py"), *ROOT.glob("[!.]*/holon_*/**/*.py")]
-    assert len(files) > 100
-    assert [f"{file}:{line}" for file in files for line in shadowed(file.read_bytes())] == []
+    assert len(SOURCES) > 100
+    assert [f"{file}:{line}" for file in SOURCES for line in shadowed(file.read_bytes())] == []
+
+
+def test_no_pattern_repeats_a_group_possessively():
+    """Debian 12's Python 3.11.2 matches `(?:x)*+` wrongly. `(?>(?:x)*)` means the same."""
+    assert [file for file in SOURCES if re.search(rb"\)[*+?]\+", file.read_bytes())] == []

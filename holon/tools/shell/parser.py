@@ -24,11 +24,12 @@ _ALWAYS_MASKED = re.compile(
     re.VERBOSE,
 )
 _DEPENDS_ON_CONTEXT = re.compile(rb"""\\[\s\S]|<<<?|[`"#]|=[=~]|\$\(""")
-_HEREDOC = re.compile(rb"""<<(-?)[ \t]*((?:'[^'\n]*'|"[^"\n]*"|\\.|[^ \t\n;&|<>()'"`\\])++)""")
+_HEREDOC = re.compile(rb"""<<(-?)[ \t]*((?>(?:'[^'\n]*'|"[^"\n]*"|\\.|[^ \t\n;&|<>()'"`\\])+))""")
 _REST_OF_LINE = re.compile(
-    rb"""(?:[ \t]\#.*|\$'(?:[^'\\]|\\[\s\S])*+'|'[^']*'|"(?:[^"\\]|\\[\s\S])*+"|\\[\s\S]|.)*+\n?"""
+    rb"""(?>(?:[ \t]\#.*|\$'(?>(?:[^'\\]|\\[\s\S])*)'|'[^']*'"""
+    rb"""|"(?>(?:[^"\\]|\\[\s\S])*)"|\\[\s\S]|.)*)\n?"""
 )
-_BACKTICKS = re.compile(rb"`((?:[^`\\]|\\[\s\S])*+)`?")
+_BACKTICKS = re.compile(rb"`((?>(?:[^`\\]|\\[\s\S])*))`?")
 _LITERAL = ("raw_string", "ansi_c_string", "comment")
 
 MAX_DEPTH = 20
@@ -43,7 +44,7 @@ _SEPARATORS = {";", ";;", ";&", ";;&", "&", "&&", "||", "|", "|&", "(", ")", "$(
 _REDIRECTION = re.compile(r"&?[<>][<>&|-]*")
 _PIECE = re.compile(r"([ \t]*+)([<>]&|&>|[<>]+|\|\||[;&|()`\n]|[^ \t\n;&|()`<>]+)")
 _QUOTING = re.compile(
-    r"""\\\n | \\(.) | '([^']*)' | \$'((?:[^'\\]|\\.)*+)' | \$?"((?:[^"\\]|\\.)*+)" """,
+    r"""\\\n | \\(.) | '([^']*)' | \$'((?>(?:[^'\\]|\\.)*))' | \$?"((?>(?:[^"\\]|\\.)*))" """,
     re.VERBOSE | re.DOTALL,
 )
 
@@ -164,7 +165,7 @@ class MaskedScript:
     def _restore_quotes(self, at: int) -> None:
         """Unmask a pair of quotes, which in a heredoc count only within a substitution."""
         if self._masked[at] != ord('"'):
-            closing = re.compile(rb'"(?:[^"\\]|\\[\s\S])*+"').match(self.source, at, self._end)
+            closing = re.compile(rb'"(?>(?:[^"\\]|\\[\s\S])*)"').match(self.source, at, self._end)
             self._masked[closing.end() - 1 if closing else at] = ord('"')
             self._replace(at, b'"')
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from holon.domain.records import HolonError
 
 _TOKEN = re.compile(
-    r"(?<![^/{,])\*\*+(?:/|(?![^},]))|\*+|\\.|\[[!^]?+\]?+(?:\[:\w+:\]|\\.|[^]])*+\]|.", re.DOTALL
+    r"(?<![^/{,])\*\*+(?:/|(?![^},]))|\*+|\\.|\[[!^]?+\]?+(?>(?:\[:\w+:\]|\\.|[^]])*)\]|.",
+    re.DOTALL,
 )
 _MEMBER = re.compile(r"\[:(\w+):\]|\\?(.)(?:-\\?(.))?", re.DOTALL)
 _CLASSES = {
