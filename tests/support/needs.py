@@ -11,9 +11,12 @@ import functools
 import os
 import shutil
 import subprocess
+import sysconfig
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -121,12 +124,21 @@ def require(name):
     pytest.skip(reason)
 
 
-def pytest_configure():
+def pytest_configure(config):
     for name in NEEDS:
         _find(name)  # Now, before a test changes PATH or HOME.
     # Tests' daemons have another HOME, and so another cache. They find the download on PATH.
     if bubblewrap_binary.find() == bubblewrap_binary.cached_program():
-        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), str(cache_folder())])
+        _add_to_path(cache_folder())
+    if not (shutil.which("pip3") or shutil.which("pip")):  # The first start asks it for its index.
+        folder = tempfile.TemporaryDirectory(prefix="holon-pip-")
+        config.add_cleanup(folder.cleanup)
+        Path(folder.name, "pip3").symlink_to(Path(sysconfig.get_path("scripts"), "pip3"))
+        _add_to_path(folder.name)
+
+
+def _add_to_path(folder):
+    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), str(folder)])
 
 
 @pytest.hookimpl(tryfirst=True)
