@@ -1,6 +1,7 @@
 """The sample backup of format 2 restores whole, and its work can be finished."""
 
 import asyncio
+import hashlib
 
 from holon_bus.backup import restore
 from holon_bus.backup.archive import open_archive
@@ -9,6 +10,11 @@ from holon_bus.local.config_files import set_setting
 from holon_bus.transport import layout
 from release import format_2_sample as sample
 from support import watch
+
+
+def test_the_sample_is_the_one_that_was_released():
+    """A regenerated sample would pass the other tests even if compatibility were broken."""
+    assert hashlib.sha256(sample.FILE.read_bytes()).hexdigest().startswith("1da1bc4fa0ca7ca2")
 
 
 def test_the_sample_is_a_whole_backup_of_format_2():
