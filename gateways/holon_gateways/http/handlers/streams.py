@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import Annotated, Any
 
 from fastapi import Header, Query
 from pydantic import BeforeValidator
 from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
 
 from holon.display.transcript import JournalEvent
 from holon.domain.agents import valid_name
@@ -25,6 +26,15 @@ _RECORD_NAMES: dict[type[Record], str] = {kind: name for name, kind in KINDS.ite
 _LastEventId = Annotated[
     int | None, Header(ge=0, lt=2**62), BeforeValidator(lambda given: given or None)
 ]
+
+
+class _ClosingResponse(StreamingResponse):
+    """Closes its generator. Starlette abandons it if the client leaves during a write."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        assert isinstance(self.body_iterator, AsyncGenerator)
+        async with contextlib.aclosing(self.body_iterator):
+            await super().__call__(scope, receive, send)
 
 
 def _streams(*media_types: str) -> Callable[[Method], Method]:
@@ -71,7 +81,7 @@ class StreamHandlers(RequestContext):
         left_out = [valid_name(name, "host name") for name in without_hosts.split(",") if name]
         backup = Backup(self.gateway.bus, self.gateway.home, keys=keys, without_hosts=left_out)
         await backup.check()
-        return StreamingResponse(backup.chunks(), headers=_UNBUFFERED, media_type="application/zip")
+        return _ClosingResponse(backup.chunks(), headers=_UNBUFFERED, media_type="application/zip")
 
     @_streams(*MEDIA_TYPES.values())
     async def export(
@@ -82,16 +92,16 @@ class StreamHandlers(RequestContext):
         if work_item_id is not None:
             work_item_id = (await self.client.work.get(work_item_id, agent_id)).id
         parts = document(self.client, agent_id, work_item_id, format)
-        return StreamingResponse(parts, media_type=MEDIA_TYPES[format])
+        return _ClosingResponse(parts, media_type=MEDIA_TYPES[format])
 
     def _event_stream(self, opening: str, records: AsyncGenerator[Record]) -> StreamingResponse:
         frames = _frames(opening, records, self.gateway.stop)
-        return StreamingResponse(frames, headers=_UNBUFFERED, media_type=_EVENT_STREAM)
+        return _ClosingResponse(frames, headers=_UNBUFFERED, media_type=_EVENT_STREAM)
 
 
 async def _frames(
     opening: str, records: AsyncGenerator[Record], stop: asyncio.Event
-) -> AsyncIterator[str]:
+) -> AsyncGenerator[str]:
     stopping, coming = asyncio.create_task(stop.wait()), asyncio.ensure_future(anext(records))
     try:
         if opening:
@@ -110,6 +120,13 @@ async def _frames(
     finally:
         stopping.cancel()
         coming.cancel()
+        # Starlette cancels every await of a response whose client has left.
+        await asyncio.shield(_close(records, coming))
+
+
+async def _close(records: AsyncGenerator[Record], last_read: asyncio.Future[Record]) -> None:
+    await asyncio.gather(last_read, return_exceptions=True)
+    await records.aclose()
 
 
 def _frame_head(record: Record) -> str:
