@@ -23,7 +23,7 @@ from nats.aio.msg import Msg
 from holon.domain.records import Code, HolonError
 from holon_bus.local.url_and_header_helpers import without_login
 from holon_bus.transport import layout, nats_client
-from holon_bus.transport.concurrency import hedged
+from holon_bus.transport.concurrency import hedged, keeping_cancellation
 from holon_bus.transport.nats_client import NatsClient
 from holon_bus.transport.server_versions import Version
 
@@ -137,16 +137,17 @@ class Connection:
 
         try:
             async with asyncio.timeout(patience):
-                await self.nats.connect(
-                    servers,
-                    max_reconnect_attempts=-1,
-                    reconnect_time_wait=0.25,  # type: ignore[arg-type]
-                    ping_interval=10,
-                    pending_size=64 * 2**20,
-                    error_cb=on_error,
-                    reconnected_cb=self._reconnected,
-                    **options,
-                )
+                with keeping_cancellation():
+                    await self.nats.connect(
+                        servers,
+                        max_reconnect_attempts=-1,
+                        reconnect_time_wait=0.25,  # type: ignore[arg-type]
+                        ping_interval=10,
+                        pending_size=64 * 2**20,
+                        error_cb=on_error,
+                        reconnected_cb=self._reconnected,
+                        **options,
+                    )
             refusals_left = math.inf
         except BaseException as error:
             await self.close()
@@ -166,12 +167,13 @@ class Connection:
 
     async def close(self) -> None:
         try:
-            with contextlib.suppress(TimeoutError, nats.errors.Error, OSError):
+            failures = contextlib.suppress(TimeoutError, nats.errors.Error, OSError)
+            with keeping_cancellation(), failures:
                 if self.nats.is_connected:
                     await self.nats.flush(1)
         finally:
             try:
-                with contextlib.suppress(nats.errors.Error, OSError):
+                with keeping_cancellation(), contextlib.suppress(nats.errors.Error, OSError):
                     await self.nats.close()
             finally:
                 if transport := self.nats._transport:  # A cancelled close leaves the socket open.
