@@ -1,6 +1,7 @@
 """The scripted model. It knows a conversation by its objective, and notes what it is sent."""
 
 import asyncio
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
@@ -9,6 +10,7 @@ from benchmarks.model_server import Delta, call, say, wait_for
 
 _OBJECTIVE = re.compile(r"for WorkItem work_\w+\..*?Objective: ([a-z]+):(\d+)")
 _INPUT = re.compile(r"input-(\d+)")
+_COMMANDS = {"change": 2, "issue": 2, "child": 1}
 ANSWER, EARLY, LATE = "the-answer", "the-early-event", "the-late-event"
 MISSED = "may have missed events on release:early"
 
@@ -24,6 +26,8 @@ class Model:
         self.done = Counter[str]()
         """How many items of each kind completed, and how many commands ran, and in worktrees."""
         self.waiter_saw: set[str] = set()
+        self.lacking: dict[str, list[str]] = {}
+        """The last messages of each item that completed without the output of all its commands."""
 
     async def script(self, request: str) -> AsyncIterator[Delta]:
         if '"tools":' not in request:
@@ -44,7 +48,10 @@ class Model:
             return
         if self.calls[name] == len(steps) + 1:
             self.done[kind] += 1
-            self.done["commands"] += request.count(f"ran-{number}-in")
+            self.done["commands"] += (outputs := request.count(f"ran-{number}-in"))
+            if outputs < _COMMANDS.get(kind, 0):
+                messages = json.loads(request)["messages"][-8:]
+                self.lacking[name] = [str(one.get("content"))[:400] for one in messages]
             self.done["in worktrees"] += len(
                 re.findall(rf"ran-{number}-in \S*/worktrees/", request)
             )

@@ -117,6 +117,8 @@ class Workload:
         wanted = Counter(change=rounds, issue=rounds, child=rounds, commands=5 * rounds)
         if any(model.done[name] != count for name, count in wanted.items()):
             faults.append(f"The work done is {dict(model.done)}, and should be {dict(wanted)}.")
+        for name, messages in [*model.lacking.items()][:3]:
+            faults.append(f"{name} lacks a command's output. It was last sent: {messages}")
         return faults + ["No item used a worktree."] * (not model.done["in worktrees"])
 
     async def _work(self, number: int) -> None:
